@@ -1,0 +1,47 @@
+"""Look inside PyTorch training.
+
+    df = runner.load("outputs/latest")
+
+    with runner.attach(model, "backward_norms", "outputs/mine", optimizer=optimizer) as session:
+        ...
+
+Each name is imported on first use, so reading a trace never pays for torch.
+"""
+
+import importlib
+import os.path
+from typing import TYPE_CHECKING, Any
+
+from runner.errors import RunnerError
+
+if TYPE_CHECKING:
+    from runner.analysis.findings import diagnose
+    from runner.experiment.launch import run
+    from runner.hooks.session import attach
+    from runner.trace.reader import load, load_metrics
+    from runner.trace.tensors import load_tensor
+
+__all__ = ["RunnerError", "attach", "diagnose", "load", "load_metrics", "load_tensor", "run"]
+
+_HOMES = {
+    "attach": "runner.hooks.session",
+    "diagnose": "runner.analysis.findings",
+    "load": "runner.trace.reader",
+    "load_metrics": "runner.trace.reader",
+    "load_tensor": "runner.trace.tensors",
+    "run": "runner.experiment.launch",
+}
+
+# In a checkout, conf/ and models/ stand beside the package; a wheel puts them inside it.
+if not os.path.isdir(os.path.join(__path__[0], "conf")):
+    __path__.append(os.path.dirname(__path__[0]))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

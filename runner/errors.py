@@ -1,0 +1,36 @@
+"""Errors and warnings for users. Each names its cause and the fix."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class RunnerError(Exception):
+    """Something that the user can mend. The command line prints it without a traceback."""
+
+    exit_status = 2
+
+
+class WriteError(RunnerError):
+    """The run folder could not be written."""
+
+    exit_status = 1
+
+
+class RunnerWarning(UserWarning):
+    """Something is missing from a result, but the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RunnerWarning, stacklevel=3)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The sentence that ends an error: the nearest valid choice, or else the first few."""
+    options = list(dict.fromkeys(choices))
+    by_lower_case = {option.lower(): option for option in options}
+    if nearest := difflib.get_close_matches(str(word)[:200].lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    if not options:
+        return "There is nothing to choose from."
+    return f"Choose from: {', '.join(options[:16])}{', ...' if len(options) > 16 else ''}."
