@@ -1,0 +1,154 @@
+"""Claim a folder for a run or a sweep, and keep its record (run.json or sweep.json) up to date."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import itertools
+import math
+import os
+import platform
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, Self
+
+from runner.errors import RunnerError
+from runner.trace import files, parts, schema
+from runner.trace.lock import Lock
+
+RUN_FILE = "run.json"
+SWEEP_FILE = "sweep.json"
+OUTPUTS = Path("outputs")
+LATEST = OUTPUTS / "latest"
+
+
+class TakenError(RunnerError):
+    """The folder belongs to another run."""
+
+
+class Folder:
+    """A folder that this process alone writes, until `close`."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path = path.absolute()
+        self.record: dict[str, Any] = {}
+        self._name = name
+        self._previous_latest: str | None = None
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.path)
+        except BlockingIOError:
+            raise TakenError(f"{path} is in use by a live run. Wait for it, or choose another.") from None
+        except OSError as error:
+            raise RunnerError(f"Cannot use {path} as a run folder: {error.strerror}. Choose another.") from None
+
+    @classmethod
+    def create(cls, path: Path, record: dict[str, Any], name: str = RUN_FILE) -> Self:
+        """Claim exactly `path`."""
+        _check_free(path)
+        self = cls(path, name)
+        try:
+            _check_free(path)  # again, now that nobody else can be claiming it
+            if name == RUN_FILE:
+                parts.create_tables(self.path)
+            self.update(format=schema.FORMAT, status="running", started=_now(), versions=_versions(), **record)
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    @classmethod
+    def create_beside(cls, path: Path, record: dict[str, Any], name: str = RUN_FILE) -> Self:
+        """Claim `path`, or else the first free one of `path-1`, `path-2`, ..."""
+        path = Path(os.path.abspath(path))
+        for number in itertools.count():
+            with contextlib.suppress(TakenError):
+                return cls.create(path.with_name(f"{path.name}-{number}") if number else path, record, name)
+        raise AssertionError("unreachable")
+
+    @classmethod
+    def reopen(cls, path: Path, name: str = RUN_FILE) -> Self:
+        self = cls(path, name)
+        self.record = files.read_json(path, name)
+        for leftover in path.glob(f"{files.TEMPORARY_PREFIX}*"):
+            leftover.unlink()
+        return self
+
+    def update(self, **fields: Any) -> None:
+        self.record.update(fields)
+        if "metrics" in fields:  # JSON has no NaN
+            self.record["metrics"] = {k: v if math.isfinite(v) else str(v) for k, v in fields["metrics"].items()}
+        files.write_json(self.path / self._name, self.record)
+
+    def close(self, status: str, **fields: Any) -> None:
+        try:
+            self.update(status=status, ended=_now(), **fields)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def discard(self) -> None:
+        """Remove a run that never took a step, and nothing else that the folder holds."""
+        for name in (*schema.TABLES, schema.TENSORS_FOLDER):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        for name in (self._name, ".lock"):
+            (self.path / name).unlink(missing_ok=True)
+        self.release()
+        with contextlib.suppress(OSError):
+            if LATEST.resolve() == self.path.resolve():
+                LATEST.unlink()
+                if self._previous_latest:
+                    _link_latest(self._previous_latest)
+            self.path.rmdir()
+
+    def point_latest(self) -> None:
+        """Make outputs/latest lead here. The link is a convenience: a run does not fail for want of it."""
+        with contextlib.suppress(OSError):
+            OUTPUTS.mkdir(exist_ok=True)
+            self._previous_latest = os.readlink(LATEST) if LATEST.is_symlink() else None
+            _link_latest(os.path.relpath(self.path.resolve(), OUTPUTS.resolve()))
+
+
+def _link_latest(target: str) -> None:
+    link = OUTPUTS / f".latest-{uuid.uuid4().hex}"
+    link.symlink_to(target, target_is_directory=True)
+    try:
+        os.replace(link, LATEST)
+    finally:
+        link.unlink(missing_ok=True)
+
+
+def dated_path() -> Path:
+    return OUTPUTS / datetime.datetime.now().strftime("%Y-%m-%d/%H-%M-%S")
+
+
+def status_after(error: BaseException | None) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}"
+
+
+def _check_free(path: Path) -> None:
+    stored = [path / RUN_FILE, path / SWEEP_FILE, *(p for t in schema.TABLES for p in parts.listed(path / t))]
+    if any(file.exists() and file.name != parts.EMPTY for file in stored):
+        raise TakenError(
+            f"{path} already holds a run. Choose another folder, or continue it: python -m runner resume {path}"
+        )
+
+
+def _now() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("hookrunner", "torch", "pyarrow"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions

@@ -1,0 +1,64 @@
+"""The stored format. docs/trace.md describes every column."""
+
+import pyarrow as pa
+
+FORMAT = 1
+
+TRACE_FOLDER = "trace.parquet"
+METRICS_FOLDER = "metrics.parquet"
+TENSORS_FOLDER = "tensors"
+CHECKPOINTS_FOLDER = "checkpoints"
+
+# Every part has every column: pandas drops a column that only later parts have.
+TRACE = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("epoch", pa.int64()),
+        ("phase", pa.string()),
+        ("micro", pa.int64()),
+        ("rank", pa.int64()),
+        ("seq", pa.int64()),
+        ("hook", pa.string()),
+        ("target", pa.string()),
+        ("module", pa.string()),
+        ("op", pa.string()),
+        ("kind", pa.string()),
+        ("call", pa.int64()),
+        ("slot", pa.string()),
+        ("action", pa.string()),
+        ("shape", pa.string()),
+        ("dtype", pa.string()),
+        ("numel", pa.int64()),
+        ("norm", pa.float64()),
+        ("mean", pa.float64()),
+        ("std", pa.float64()),
+        ("min", pa.float64()),
+        ("max", pa.float64()),
+        ("zero_frac", pa.float64()),
+        ("nan_count", pa.int64()),
+        ("inf_count", pa.int64()),
+        ("amount", pa.float64()),
+        ("ratio", pa.float64()),
+        ("dead_frac", pa.float64()),
+        ("saturated_frac", pa.float64()),
+        ("hist", pa.list_(pa.int64())),
+        ("hist_min", pa.float64()),
+        ("hist_max", pa.float64()),
+        ("extra", pa.map_(pa.string(), pa.float64())),
+        ("saved", pa.string()),
+    ]
+)
+
+METRICS = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("epoch", pa.int64()),
+        ("phase", pa.string()),
+        ("name", pa.string()),
+        ("value", pa.float64()),
+    ]
+)
+
+TABLES = {TRACE_FOLDER: TRACE, METRICS_FOLDER: METRICS}
+
+KINDS = ("input", "output", "grad_input", "grad_output", "param", "param_grad", "update", "label")

@@ -1,0 +1,142 @@
+"""Open a stored run or sweep. The folder may be anyone's: its files are data, and nothing in them runs."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RunnerError, warn
+from runner.trace import files, lock, schema
+from runner.trace.folder import RUN_FILE, SWEEP_FILE
+
+PathLike = str | os.PathLike[str]
+
+# The type of each field that readers rely on. A missing one reads as empty.
+_FIELDS: dict[str, type] = {
+    "status": str,
+    "config": dict,
+    "overrides": list,
+    "metrics": dict,
+    "never_fired": list,
+    "notes": list,
+    "steps": int,
+    "jobs": list,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    path: Path
+    name: str  # the folder's name; for a job, its path within the sweep
+    record: dict[str, Any]  # run.json
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # this job's value of each swept key
+
+    @property
+    def status(self) -> str:
+        """As in run.json, or `dead` where that says `running` and no process is."""
+        return _status(self.path, RUN_FILE, self.record)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Empty for a run that `attach` made."""
+        return dict(self.record["config"])
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        try:
+            return {name: float(value) for name, value in self.record["metrics"].items()}
+        except (TypeError, ValueError):
+            raise RunnerError(f"{self.path / RUN_FILE} is damaged: a metric is not a number.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str
+    swept: dict[str, Any]
+    run: Run | None
+    problem: str = ""  # why there is no run
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    path: Path
+    record: dict[str, Any]  # sweep.json
+    jobs: list[Job]
+
+    @property
+    def status(self) -> str:
+        return _status(self.path, SWEEP_FILE, self.record)
+
+
+def open_folder(path: PathLike) -> Run | Sweep:
+    folder = Path(os.path.realpath(Path(path).expanduser()))
+    if (folder / SWEEP_FILE).exists():
+        record = _read_record(folder, SWEEP_FILE)
+        return Sweep(folder, record, [_open_job(folder, job) for job in record["jobs"]])
+    if (folder / RUN_FILE).exists():
+        return Run(folder, folder.name, _read_record(folder, RUN_FILE))
+    if not folder.exists():
+        raise RunnerError(f"{path} does not exist. Give the folder that a run printed, or start a run first.")
+    nearby = [folder.parent / RUN_FILE, *sorted(folder.glob(f"*/{RUN_FILE}"), reverse=True)]
+    hint = next((f" Did you mean {file.parent}?" for file in nearby if file.exists()), "")
+    raise RunnerError(f"{path} is not a run or a sweep: it has no {RUN_FILE} or {SWEEP_FILE}.{hint}")
+
+
+def open_run(path: PathLike) -> Run:
+    found = open_folder(path)
+    if isinstance(found, Sweep):
+        example = found.path / (found.jobs[0].name if found.jobs else "0")
+        raise RunnerError(f"{path} is a sweep. Give one of its runs, such as {example}.")
+    return found
+
+
+def open_runs(path: PathLike) -> list[Run]:
+    """The run, or those of a sweep's jobs that exist, with a warning about the others."""
+    found = open_folder(path)
+    if isinstance(found, Run):
+        return [found]
+    gaps = [
+        f"job {job.name} ({job.run.status if job.run else job.problem})"
+        for job in found.jobs
+        if job.run is None or job.run.status != "finished"
+    ]
+    if gaps:
+        warn(f"{found.path} is incomplete: {'; '.join(gaps)}.")
+    return [job.run for job in found.jobs if job.run]
+
+
+def _open_job(sweep: Path, job: Any) -> Job:
+    if not (isinstance(job, dict) and isinstance(job.get("name"), str) and isinstance(job.get("swept"), dict)):
+        raise RunnerError(f"{sweep / SWEEP_FILE} is damaged: a job lacks its name or its swept values.")
+    name, swept = job["name"], job["swept"]
+    folder = files.inside(sweep, name)
+    if not (folder / RUN_FILE).exists():
+        return Job(name, swept, None, "not started")
+    try:
+        return Job(name, swept, Run(folder, name, _read_record(folder, RUN_FILE), swept))
+    except RunnerError as error:
+        return Job(name, swept, None, str(error))
+
+
+def _read_record(folder: Path, name: str) -> dict[str, Any]:
+    record = files.read_json(folder, name)
+    version = record.get("format")
+    if not isinstance(version, int):
+        raise RunnerError(f"{folder / name} has no format version, so hookrunner did not write it.")
+    if version > schema.FORMAT:
+        raise RunnerError(
+            f"{folder / name} is of format {version}, newer than the {schema.FORMAT} that this version reads. "
+            "Upgrade hookrunner."
+        )
+    for field, kind in _FIELDS.items():
+        if not isinstance(record.setdefault(field, kind()), kind):
+            raise RunnerError(f"{folder / name} is damaged: '{field}' is not a {kind.__name__}.")
+    return record
+
+
+def _status(folder: Path, name: str, record: dict[str, Any]) -> str:
+    status: str = record["status"]
+    if status != "running" or lock.is_held(folder):
+        return status
+    status = _read_record(folder, name)["status"]  # it may have ended since the record was read
+    return "dead" if status == "running" else status
