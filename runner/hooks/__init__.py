@@ -1,0 +1,1 @@
+"""Specs, targets, taps, actions, statistics and the session. Nothing here knows a training loop."""

@@ -1,0 +1,38 @@
+"""Where training stands, and which specs are due there."""
+
+from runner.hooks.spec import Spec
+
+
+class Clock:
+    """Due specs are bits in an int, so that a hook with nothing to do finds out in one test."""
+
+    def __init__(self, specs: list[Spec], step: int) -> None:
+        self._specs = specs
+        self.epoch = 0
+        self.outermost = 0  # a serial number of the outermost forward call
+        self.ever_due = 0
+        self.start(step)
+
+    def start(self, step: int) -> None:
+        self.step = step
+        self.phase = "train"  # of the outermost call in progress, or the last one
+        self.micro = 0
+        self.calls = {"train": 0, "eval": 0}
+        self.due = {"train": 0, "eval": 0}
+        for index, spec in enumerate(self._specs):
+            if spec.due(step):
+                for phase in (spec.phase,) if spec.phase else self.due:
+                    self.due[phase] |= 1 << index
+        self.idle = not any(self.due.values())
+
+    def begin_call(self, phase: str) -> None:
+        self.phase = phase
+        self.micro = self.calls[phase]
+        self.calls[phase] += 1
+        self.outermost += 1
+        self.ever_due |= self.due[phase]
+
+    @property
+    def step_phase(self) -> str:
+        """The phase of what belongs to the whole step, such as its parameters and metrics."""
+        return "eval" if self.calls["eval"] and not self.calls["train"] else "train"

@@ -1,0 +1,211 @@
+"""Taps inside `torch.compile`.
+
+The compiler traces our hooks once. What it sees must therefore never change: it is a fixed series of custom
+ops, and all that varies from step to step (schedules, counters, rows) happens inside them, at run time.
+"""
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from runner.errors import RunnerError
+from runner.hooks import actions, nest, private
+from runner.hooks.layout import Layout, Watched
+from runner.hooks.taps import Tap, When
+
+if TYPE_CHECKING:
+    from runner.hooks.calls import CallHooks
+
+SEVERAL_OUTPUTS = "under torch.compile, the gradient of one of several outputs leaves out its uses inside the call"
+IN_CHECKPOINT = "lies in a checkpointed region of compiled code, where hooks cannot run"
+PHASES = ("train", "eval")
+
+_hooks: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def check(layout: Layout, everywhere: bool = False) -> None:
+    """Refuse, before the first step, what cannot be right in the parts of the model that are compiled."""
+    for watched in layout.modules.values():
+        if everywhere or watched.is_compiled:
+            _refuse([tap for tap in _unsupported(watched) if not tap.spec.optional])
+
+
+def _unsupported(watched: Watched) -> list[Tap]:
+    return watched.op_taps + [tap for tap in watched.site.taps if _obstacle(tap)]
+
+
+def _obstacle(tap: Tap) -> str:
+    if tap.spec.ops:
+        return "op"
+    if tap.label.kind == "grad_input":
+        return "kind grad_input"
+    if tap.label.kind != "grad_output" and tap.spec.action not in ("log", "save", "scale"):
+        return f"action {tap.spec.action} on an {tap.label.kind}"
+    return ""
+
+
+def _refuse(taps: list[Tap]) -> None:
+    if taps:
+        raise RunnerError(
+            f"{taps[0].spec.key}: {_obstacle(taps[0])} cannot be right under torch.compile (at "
+            f"'{taps[0].label.target}'). Run without compiling, or use log, save or scale on input, output, "
+            "grad_output or a parameter kind."
+        )
+
+
+class Hooks:
+    """One module's hooks, as the compiler traces them."""
+
+    def __init__(self, calls: "CallHooks", watched: Watched) -> None:
+        self.calls, self.watched = calls, watched
+        number = next(_numbers)
+        _hooks[number] = self
+        # A tensor is an input of the graph. A number would be a constant, and each layer would need its own graph.
+        self.key = torch.tensor(number, device="cpu")
+        taps = [(index, tap) for index, tap in enumerate(watched.site.taps) if not _obstacle(tap)]
+        self.inputs, self.outputs = (
+            tuple(
+                (index, tap.spec.changes, tuple(map(tap.unit_axis, range(9))) if tap.spec.units else ())
+                for index, tap in taps
+                if tap.label.kind == kind
+            )
+            for kind in ("input", "output")
+        )
+        self.has_gradients = any(tap.label.kind == "grad_output" for _, tap in taps)
+        self.has_taps = bool(watched.site.taps or watched.op_taps)
+
+    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_exporting() or _out_of_reach(self.key):
+            return None
+        _enter(self.key, torch.is_grad_enabled())
+        if not self.inputs:
+            return None
+        given = nest.arguments(args, kwargs)
+        changes = self._tap(self.inputs, nest.tensors(given))
+        if not changes:
+            return None
+        given = nest.replaced(given, changes)
+        return tuple([given[index] for index in range(len(args))]), {name: given[name] for name in kwargs}
+
+    def after(self, output: Any) -> Any:
+        if torch.compiler.is_exporting() or _out_of_reach(self.key):
+            return None
+        found = nest.tensors(output) if self.has_taps else []
+        changes = self._tap(self.outputs, found)
+        tracked = [(slot, tensor) for slot, tensor in found if tensor.requires_grad and torch.is_grad_enabled()]
+        ticket = _leave(self.key, len(tracked))
+        if self.has_gradients:
+            for slot, tensor in tracked:
+                changes[slot] = _GradientTap.apply(changes.get(slot, tensor), ticket, slot)
+        return nest.replaced(output, changes) if changes else None
+
+    def _tap(self, taps: tuple[Any, ...], tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        changes = {}
+        for slot, tensor in tensors:
+            for index, scales, axes in taps:
+                factor = _forward(tensor.detach(), self.key, index, slot, axes[tensor.dim()] if axes else -1)
+                if scales and (tensor.is_floating_point() or tensor.is_complex()):
+                    tensor = changes[slot] = (tensor * factor).to(tensor.dtype)
+        return changes
+
+
+def _out_of_reach(key: Tensor) -> bool:
+    """Runs while tracing. A checkpoint's recompute cannot hold ops with side effects."""
+    if not private.tracing_checkpoint():
+        return False
+    hooks = _hooks[int(key)]
+    hooks.calls.out_of_reach += hooks.watched.site.taps + hooks.watched.op_taps
+    return True
+
+
+private.run_while_tracing(_out_of_reach)
+
+
+@torch.library.custom_op("hookrunner::enter", mutates_args=())
+def _enter(key: Tensor, gradients_on: bool) -> None:
+    hooks = _hooks[int(key)]
+    calls, unsupported = hooks.calls, _unsupported(hooks.watched)
+    calls.was_compiled = True
+    for tap in calls.out_of_reach:
+        if not tap.spec.optional:
+            raise RunnerError(
+                f"{tap.spec.key}: '{tap.label.target}' {IN_CHECKPOINT}. "
+                "Exclude it, or turn off compiling or checkpointing."
+            )
+        calls.recorder.note([tap], f"it {IN_CHECKPOINT}")
+    _refuse([tap for tap in unsupported if not tap.spec.optional])
+    calls.recorder.note(unsupported, "this cannot be right under torch.compile, and the spec is optional")
+    calls.push(hooks.watched, PHASES[not gradients_on])
+
+
+@torch.library.custom_op("hookrunner::forward", mutates_args=())
+def _forward(tensor: Tensor, key: Tensor, index: int, slot: str, axis: int) -> Tensor:
+    """Writes the row. Returns what the graph multiplies by: 1 unless a `scale` is due."""
+    hooks = _hooks[int(key)]
+    calls, tap = hooks.calls, hooks.watched.site.taps[index]
+    visit = calls.stack[-1].visit if calls.stack else None
+    factor = _factor_like(tensor, key, index, slot, axis).fill_(1)
+    if visit and tap in visit.plan.taps and tap.spec.takes_slot(slot):
+        calls.recorder.run([tap], tensor, visit.when, slot, quiet=visit.again)
+        if tap.spec.amount:
+            amount = tap.spec.amount(calls.recorder.clock.step)
+            return factor.masked_fill(actions.unit_mask(tensor, tap), amount) if tap.spec.units else factor * amount
+    return factor
+
+
+@_forward.register_fake
+def _factor_like(tensor: Tensor, key: Tensor, index: int, slot: str, axis: int) -> Tensor:
+    shape = [] if axis < 0 else [size if d == axis else 1 for d, size in enumerate(tensor.shape)]
+    return tensor.new_empty(shape, dtype=torch.float64 if tensor.dtype is torch.float64 else torch.float32)
+
+
+@torch.library.custom_op("hookrunner::leave", mutates_args=())
+def _leave(key: Tensor, tracked_outputs: int) -> Tensor:
+    """Returns a ticket that tells the backward pass which call a gradient belongs to."""
+    hooks = _hooks[int(key)]
+    frame = hooks.calls.pop(hooks.watched)
+    if frame:
+        frame.close()
+    if not (frame and frame.visit):
+        return torch.tensor([-1, 0, 0, 0], device="cpu")
+    if tracked_outputs > 1:
+        hooks.calls.recorder.note(frame.visit.plan.grad_output, SEVERAL_OUTPUTS)
+    phase, micro, call = frame.visit.when
+    return torch.tensor([int(key), PHASES.index(phase), micro, call], device="cpu")
+
+
+@torch.library.custom_op("hookrunner::backward", mutates_args=())
+def _backward(gradient: Tensor, ticket: Tensor, slot: str) -> Tensor:
+    number, phase, micro, call = ticket.tolist()
+    result = gradient
+    if hooks := _hooks.get(number):
+        recorder, when = hooks.calls.recorder, When(PHASES[phase], micro, call)
+        if plan := hooks.watched.site.plan(recorder.clock.due[when.phase]):
+            scale = hooks.calls.gradients.loss_scale()
+            result = recorder.run(plan.for_call(call).grad_output, gradient, when, slot, loss_scale=scale)
+    return torch.empty_like(gradient).copy_(result)  # an op may not return its input
+
+
+_enter.register_fake(lambda key, gradients_on: None)
+_leave.register_fake(lambda key, tracked_outputs: key.new_empty(4))
+_backward.register_fake(lambda gradient, ticket, slot: torch.empty_like(gradient))
+for _op in (_enter, _forward, _leave):
+    private.keep_in_order(_op)
+
+
+class _GradientTap(torch.autograd.Function):
+    """A copy, and not a tensor hook: the compiler drops a hook on a view that is then changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ticket: Tensor, slot: str) -> Tensor:
+        ctx.save_for_backward(ticket)
+        ctx.slot = slot
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _backward(gradient, ctx.saved_tensors[0], ctx.slot), None, None

@@ -1,0 +1,44 @@
+"""Meet each backward call, without asking users to change theirs.
+
+Only the loss knows the whole graph: an auxiliary loss that a module keeps on itself cannot be reached
+from its output. So while a session is open, the one function that `backward` and `autograd.grad` both end
+in is wrapped. It is put back when the last session closes.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from runner.hooks import private
+
+# Called with the roots, the inputs that were asked for (if any) and create_graph; spans the pass.
+Listener = Callable[[Sequence[Any], Sequence[Any], bool], contextlib.AbstractContextManager[None]]
+
+_listeners: list[Listener] = []
+_original: Callable[..., Any] = getattr(torch.autograd, private.ENGINE)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    global _original
+    if not _listeners:
+        _original = getattr(torch.autograd, private.ENGINE)
+        setattr(torch.autograd, private.ENGINE, private.never_compiled(_run_backward))
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+        if not _listeners:
+            setattr(torch.autograd, private.ENGINE, _original)
+
+
+def _run_backward(
+    roots: Any, grads: Any, retain: bool, create_graph: bool, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        for listener in _listeners:
+            stack.enter_context(listener(roots, inputs, create_graph))
+        return _original(roots, grads, retain, create_graph, inputs, *args, **kwargs)

@@ -1,0 +1,57 @@
+"""Find and replace the tensors in tuples, lists, dicts and dataclasses. A tensor's path is its slot."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors(value: Any, slot: str = "") -> list[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        return [(slot, value)]
+    return [found for key, item in _items(value) for found in tensors(item, _joined(slot, key))]
+
+
+def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """A call's arguments as one value: positional ones by number, the others by name."""
+    return {**dict(enumerate(args)), **kwargs}
+
+
+def replaced(value: Any, changes: dict[str, Tensor], slot: str = "") -> Any:
+    """`value` with the tensors at some slots replaced. Containers are copied, and only where they change."""
+    if isinstance(value, Tensor):
+        return changes.get(slot, value)
+    old = dict(_items(value))
+    new = {key: replaced(item, changes, _joined(slot, key)) for key, item in old.items()}
+    changed = {key: item for key, item in new.items() if item is not old[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*new.values())
+    if isinstance(value, list | tuple):
+        return type(value)(list(new.values()))
+    if type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
+        return new
+    result = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # frozen dataclasses too
+    return result
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(zip(value._fields, value)) if hasattr(value, "_fields") else list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def _joined(slot: str, key: Any) -> str:
+    return f"{slot}.{key}" if slot else f"{key}"

@@ -1,0 +1,123 @@
+"""Every private PyTorch name that we use. tests/test_private.py pins what each one does."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Node = Any  # an autograd node; C++ and Python nodes share an interface but no class
+
+ENGINE = "_engine_run_backward"  # in torch.autograd: both `backward` and `grad` look it up at each call
+OVERWRITE = "torch::autograd::CopySlices"  # the node of an in-place op on a view
+REBUILT_VIEW = "AsStridedBackward0"  # the node that a view gets once its memory has been overwritten
+CAST = "ToCopyBackward0"
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+running_node: Callable[[], Node] = torch._C._current_autograd_node
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered as their thread creates them, and the engine runs the highest ready one first."""
+    return int(node._sequence_nr())
+
+
+def set_node_number(node: Node, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def overwriting_op(node: Node) -> Node | None:
+    """The in-place op inside an OVERWRITE node. Older versions of torch do not show it."""
+    return getattr(node, "_wrapped_node", None)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor's memory has been overwritten."""
+    return tensor._version
+
+
+def inside_function() -> bool:
+    """Is this the forward of an autograd.Function, as under reentrant checkpointing?"""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensor_region() -> object | None:
+    """Something that is the same throughout one non-reentrant checkpoint, and differs between two."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks and "checkpoint" in getattr(hooks[0], "__qualname__", "") else None
+
+
+def top_function_mode() -> object | None:
+    return torch.overrides._get_current_function_mode()  # type: ignore[no-any-return]
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this keeps both names of a module that is listed twice."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def hook_tables(module: nn.Module) -> list["OrderedDict[int, Any]"]:
+    """The dicts that hold a module's forward hooks, by handle id."""
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """A GradScaler's scale on its device: `get_scale` would wait for the GPU."""
+    return None if scaler is None else scaler._scale
+
+
+def still_scaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer)) if scaler.is_enabled() else None
+    return state is None or state["stage"].name == "READY"
+
+
+def forget_compiled_code() -> None:
+    """Compiled code neither sees hooks that were added later nor drops those that were removed."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Wrapped by `torch.compile`, or compiled in place by `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def keep_in_order(op: Any) -> None:
+    """Tell the compiler that a custom op has a side effect; it would otherwise drop or move the call."""
+    from torch._library.effects import EffectType
+
+    op.register_effect(EffectType.ORDERED)
+
+
+def run_while_tracing(function: Callable[..., Any]) -> None:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+def tracing_checkpoint() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracers = InstructionTranslator.current_tx().output.tracers
+    return any("checkpoint" in str(tracer.source_target) for tracer in tracers)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, the compiler would try its luck on every function that this one calls."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function

@@ -1,0 +1,43 @@
+"""The `save` action: copy a tensor now, write it later, and stop at the budget."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from runner.hooks.stats.moments import dense
+from runner.hooks.transfer import HostCopy
+from runner.trace import files, tensors
+
+DEFAULT_BUDGET_GB = 10.0
+_HEADER_BYTES = 128  # of each file, roughly: many tiny tensors must not escape the budget
+
+
+class Saver:
+    def __init__(self, run: Path, budget_bytes: float, enqueue: Callable[[Callable[[], None], int], None]) -> None:
+        self._run = run
+        self._budget = budget_bytes
+        self._enqueue = enqueue
+        self.used = 0
+
+    def save(self, tensor: Tensor, name: str) -> bool:
+        """False once the budget is spent. From then on nothing is saved, however small."""
+        if self.used > self._budget:
+            return False
+        tensor = dense(tensor).resolve_conj().resolve_neg()
+        size = tensor.numel() * tensor.element_size() + _HEADER_BYTES
+        self.used += size
+        if self.used > self._budget:
+            return False
+        copy = HostCopy(tensor)  # now: the next in-place op may overwrite it
+        self._enqueue(lambda: self._write(copy.wait(), self._run / name), size)
+        return True
+
+    def _write(self, tensor: Tensor, path: Path) -> None:
+        from safetensors.torch import save
+
+        content = {tensors.COMPLEX_KEY: torch.view_as_real(tensor)} if tensor.is_complex() else {tensors.KEY: tensor}
+        with files.replacing(path, scratch=self._run) as temporary:
+            path.parent.mkdir(exist_ok=True)
+            temporary.write_bytes(save(content))

@@ -1,0 +1,106 @@
+"""Moments of float32 or bfloat16 memory in one vectorised pass, with no copy.
+
+Sums are kept in float64 and taken around the first value, so that neither a mean of 1e4 with a spread of
+1e-2 nor values near 1e30 lose anything. Min and max are taken on integers, because the compiler does not
+vectorise a float minimum that might meet a NaN.
+"""
+
+import math
+import os
+import tempfile
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+BLOCK = 2**16  # keeps the count of zeros in 32 bits, so that a vector holds more of them
+INFINITY = 0x7F800000  # as the bits of a float32
+
+
+def _compiled(function: Any) -> Any:
+    """Compile on first use, and keep the result on disk for later starts."""
+    # Sums may be reordered. Full fastmath would also assume that there is no NaN.
+    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)  # beside this file, or else in the user's cache
+    except RuntimeError:  # both are read-only
+        folder = os.path.join(tempfile.gettempdir(), f"hookrunner-{os.getuid()}")
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        if os.lstat(folder).st_uid == os.getuid():  # the cache holds code: never load someone else's
+            numba.config.CACHE_DIR = folder
+        return numba.njit(cache=True, **options)(function)
+    except (OSError, RuntimeError):
+        return numba.njit(**options)(function)
+
+
+def _pointer_code(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(address), emit
+
+
+_pointer = intrinsic(_pointer_code)
+
+
+@_compiled
+def _as_float(bits: Any) -> Any:
+    return np.float64(np.int32(bits).view(np.float32))
+
+
+@_compiled
+def _ordered(bits: Any) -> Any:
+    """Turn a float's bits into an integer that sorts as the float does. It is its own inverse."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@_compiled
+def _moments(words: Any, shift: int) -> tuple[float, ...]:
+    """`words << shift` are the bits of float32 values."""
+    pivot = _as_float(words[0] << shift)
+    total = squares = zeros = 0.0
+    low = high = _ordered(np.int32(words[0] << shift))
+    for start in range(0, len(words), BLOCK):
+        block = words[start : start + BLOCK]
+        block_zeros = np.int32(0)
+        for i in range(len(block)):
+            bits = np.int32(block[i] << shift)
+            deviation = _as_float(bits) - pivot
+            total += deviation
+            squares += deviation * deviation
+            key = _ordered(bits)
+            low, high = min(low, key), max(high, key)
+            block_zeros = np.int32(block_zeros + (np.int32(bits & 0x7FFFFFFF) == 0))
+        zeros += block_zeros
+    nans = infs = 0.0
+    if not math.isfinite(total):  # rare, so counted in a second pass
+        for i in range(len(words)):
+            magnitude = (words[i] << shift) & 0x7FFFFFFF
+            nans += magnitude > INFINITY
+            infs += magnitude == INFINITY
+    count = float(len(words))
+    spread = max(squares - total * total / count, 0.0)
+    return (
+        count,
+        pivot + total / count,
+        spread,
+        _as_float(_ordered(low)),
+        _as_float(_ordered(high)),
+        zeros,
+        nans,
+        infs,
+    )
+
+
+@_compiled
+def of_float32(address: int, count: int) -> Any:
+    return _moments(numba.carray(_pointer(address), count, np.int32), 0)
+
+
+@_compiled
+def of_bfloat16(address: int, count: int) -> Any:
+    """A bfloat16 is the upper half of a float32."""
+    return _moments(numba.carray(_pointer(address), count, np.int16), 16)

@@ -1,0 +1,161 @@
+"""Specs at work on a model, from the first step to the last. `attach` and the built-in loop both run on this."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from runner.errors import RunnerError, warn
+from runner.hooks import engine, nest, private, registry, rows, silence
+from runner.hooks.calls import CallHooks
+from runner.hooks.clock import Clock
+from runner.hooks.gradients import GradientHooks
+from runner.hooks.layout import Layout
+from runner.hooks.parameters import ParameterHooks
+from runner.hooks.ranks import Ranks
+from runner.hooks.recorder import Recorder
+from runner.hooks.saving import Saver
+from runner.hooks.taps import When
+from runner.trace.writer import Writer
+
+FORGOTTEN_AFTER = 20  # optimizer steps within one step; a WGAN takes six
+FORGOTTEN = "Call session.step() at the end of each training step"
+
+
+class Watch:
+    def __init__(
+        self,
+        layout: Layout,
+        run: Path,
+        ranks: Ranks,
+        optimizers: list[Optimizer],
+        scaler: Any,
+        save_budget_gb: float,
+        seed: int,
+    ) -> None:
+        self.layout = layout
+        self.clock = Clock(layout.specs, 0)
+        self._ranks = ranks
+        self._writer = Writer(run, ranks.rank, functools.partial(rows.tabulate, rank=ranks.rank))
+        saver = Saver(run, save_budget_gb * 1e9 / ranks.count, self._writer.add_tensor)
+        self._recorder = Recorder(self.clock, ranks.rank, seed, saver)
+        self.gradients = GradientHooks(self._recorder, scaler)
+        self.calls = CallHooks(self._recorder, self.gradients)
+        watched = list(layout.parameters.values())
+        self.parameters = ParameterHooks(self._recorder, watched, optimizers, scaler, ranks.rank)
+        self.gradients.after_pass += [self.parameters.after_backward, self._check_for_forgotten_step]
+        self._fired_earlier: set[silence.Key] = set()
+        self._warned = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Hooks are on within this block. However it ends, they come off and every row is written."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._writer.close)
+            stack.callback(lambda: self.calls.was_compiled and private.forget_compiled_code())
+            private.forget_compiled_code()
+            stack.enter_context(engine.listening(self.gradients.during_pass))
+            stack.enter_context(self.parameters.installed())
+            for watched in self.layout.modules.values():
+                if isinstance(watched.module, torch.jit.ScriptModule):
+                    self._recorder.note(watched.site.taps + watched.op_taps, "TorchScript modules take no hooks")
+                else:
+                    stack.enter_context(registry.hooked(watched.module, *self.calls.hooks_for(watched)))
+            stack.callback(self.gradients.end_step)
+            stack.callback(self.calls.unwind)
+            try:
+                yield
+            except BaseException:
+                self.calls.unwind()
+                with contextlib.suppress(Exception):  # after a CUDA error, say: the first error is the news
+                    self._submit(combine=False)  # the rows that led up to it
+                raise
+            self._end_last_step()
+        self._ranks.wait_for_all()
+
+    def log_metrics(self, metrics: Mapping[str, Any], phase: str) -> None:
+        step = self._recorder.step
+        for name, value in metrics.items():
+            try:
+                if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
+                    held: Any = step.transfer.hold(value.detach().clone())
+                else:
+                    held = float(value.item() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise RunnerError(f"The metric '{name}' is not one real number. Reduce it, as with .mean().") from None
+            step.metrics.append((phase, str(name), held))
+
+    def log_label(self, label: Any) -> None:
+        """Call this after the forward call that the label belongs to."""
+        clock = self.clock
+        taps = [tap for tap in self.layout.labels if tap.bit & clock.due[clock.phase]]
+        for slot, tensor in nest.tensors(label) if taps and not self.calls.muted else ():
+            self._recorder.run(taps, tensor, When(clock.phase, clock.micro), slot)
+
+    def end_step(self) -> None:
+        self.calls.end_step()
+        self.parameters.end_step()
+        self.gradients.end_step()
+        self._submit()
+        self.clock.start(self.clock.step + 1)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed run needs to go on with the same trace."""
+        return {
+            "step": self.clock.step,
+            "seq": self._recorder.seq,
+            "saved_bytes": self._recorder.saver.used,
+            "notes": list(self._recorder.notes),
+            "fired": sorted(self._fired_earlier | silence.fired(self.layout)),
+            "ever_due": hex(self.clock.ever_due),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.clock.start(state["step"])
+        self.clock.ever_due = int(state["ever_due"], 16)
+        self._recorder.seq = state["seq"]
+        self._recorder.saver.used = state["saved_bytes"]
+        self._recorder.notes = dict.fromkeys(state["notes"])
+        self._fired_earlier = set(state["fired"])
+
+    def outcome(self) -> dict[str, Any]:
+        """For run.json."""
+        state = self.state()
+        silent = silence.never_fired(self.layout, set(state["fired"]), self.clock.ever_due)
+        notes = [dict(zip(("hook", "target", "kind", "reason"), note)) for note in state["notes"]]
+        return {"steps": self.clock.step, "never_fired": silent, "notes": [n for n in notes if n not in silent]}
+
+    def _submit(self, combine: bool = True) -> None:
+        step, self._recorder.step = self._recorder.step, rows.Step()
+        step.number, step.epoch = self.clock.step, self.clock.epoch
+        step.transfer.send()
+        if combine:
+            self._ranks.combine(step)
+        elif self._ranks.rank:
+            step.metrics = []
+        if step.rows or step.metrics:
+            self._writer.add_step(step, len(step.rows) + len(step.metrics))
+
+    def _end_last_step(self) -> None:
+        """An evaluation after the last step is no mistake. Training that was never ended is."""
+        trained = self.gradients.passes or self.parameters.steps_taken
+        started = self._recorder.step.rows or any(self.clock.calls.values())
+        if trained or started:
+            step = self.clock.step
+            self.end_step()
+            if (trained or not step) and not self._warned:
+                warn(f"The session ended in the middle of step {step}, whose rows were kept. {FORGOTTEN}.")
+
+    def _check_for_forgotten_step(self) -> None:
+        suspicious = self.parameters.steps_taken >= FORGOTTEN_AFTER or self.gradients.passes >= 100 * FORGOTTEN_AFTER
+        if suspicious and not self._warned:
+            self._warned = True
+            warn(f"Training goes on, but the trace is still at step {self.clock.step}. {FORGOTTEN}.")

@@ -1,0 +1,1 @@
+"""Callbacks for other libraries' trainers, each a thin layer over `attach`."""
