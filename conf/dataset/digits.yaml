@@ -1,0 +1,2 @@
+# scikit-learn's 1,797 handwritten digits, resized to 1x28x28. Real data, and no download.
+name: digits

@@ -1,0 +1,2 @@
+# What `diagnose` needs.
+health: {target: "**", kind: param_grad, action: log}

@@ -1,0 +1,2 @@
+# No hooks: the run records its metrics only.
+{}

@@ -1,0 +1,2 @@
+# Whatever the model's constructor does.
+name: default

@@ -1,0 +1,2 @@
+name: kaiming
+gain: 1.0 # multiplies the weights

@@ -1,0 +1,2 @@
+name: orthogonal
+gain: 1.0 # multiplies the weights

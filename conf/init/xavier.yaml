@@ -1,0 +1,2 @@
+name: xavier
+gain: 1.0 # multiplies the weights

@@ -1,0 +1,2 @@
+# Follows the model and the labels.
+name: auto

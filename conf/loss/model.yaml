@@ -1,0 +1,2 @@
+# The model returns its own loss.
+name: model

@@ -1,0 +1,2 @@
+# The sum of the output. It needs no labels.
+name: sum

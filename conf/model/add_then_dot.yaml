@@ -1,0 +1,4 @@
+defaults:
+  - override /dataset@_global_.dataset: literal
+
+_target_: runner.models.examples.AddThenDot

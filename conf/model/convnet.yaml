@@ -1,0 +1,4 @@
+_target_: runner.models.convnet.ConvNet
+input_shape: auto # from the dataset
+num_classes: auto
+relu_logits: false

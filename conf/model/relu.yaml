@@ -1,0 +1,5 @@
+defaults:
+  - override /dataset@_global_.dataset: literal
+
+_target_: torch.nn.ReLU
+inplace: false

@@ -1,0 +1,3 @@
+_target_: runner.models.resnet.resnet18
+in_channels: auto # from the dataset
+num_classes: auto

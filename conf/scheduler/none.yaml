@@ -1,0 +1,2 @@
+name: none
+warmup: 0 # steps

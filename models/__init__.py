@@ -1,0 +1,1 @@
+"""Plain `nn.Module`s that know nothing of hooks. The files of conf/model/ name them."""

@@ -1,0 +1,1 @@
+"""Answers from a stored trace: summaries, findings, differences and the report. Nothing here imports torch."""

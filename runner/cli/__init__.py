@@ -1,0 +1,1 @@
+"""Arguments to commands, errors to messages, and results to terminal tables."""

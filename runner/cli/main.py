@@ -1,0 +1,131 @@
+"""`python -m runner`: parse the arguments, run one command, and turn errors into messages and exit statuses."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from runner.errors import RunnerError, RunnerWarning, suggest
+
+LATEST = os.path.join("outputs", "latest")
+
+
+class Command(NamedTuple):
+    function: str  # in runner.cli; imported on use, so that `show` never waits for torch
+    arguments: tuple[str, ...]
+    help: str
+
+
+TRAIN = Command("train.main", ("overrides", "--multirun", "--config-dir", "--cfg"), "")
+COMMANDS = {
+    "show": Command("show.main", ("run", "--json"), "summarise a run or a sweep, finished or live"),
+    "targets": Command(
+        "targets.main",
+        ("overrides", "--config-dir", "--json"),
+        "list the model's modules, ops and parameters, and the specs that match each",
+    ),
+    "verify": Command(
+        "verify.main",
+        ("overrides", "--config-dir", "--json"),
+        "check that watching changes no bit, and that traced gradients are true",
+    ),
+    "resume": Command("train.resume", ("run",), "continue a run, or a sweep's unfinished jobs"),
+    "diagnose": Command(
+        "diagnose.main", ("run", "overrides", "--try", "--seeds", "--json"), "find what is wrong, and a fix"
+    ),
+    "trial": Command(
+        "trial.main", ("run", "overrides", "--seeds", "--json"), "measure the effect of overrides on paired seeds"
+    ),
+    "diff": Command("diff.main", ("a", "b", "--json"), "find the first step and tensor at which two runs part"),
+    "replay": Command(
+        "replay.main", ("run", "--json"), "rerun the step that went non-finite, and name the op at fault"
+    ),
+    "report": Command("report.main", ("run",), "write report.html into a run or sweep folder"),
+}
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "run": {"nargs": "?", "default": LATEST, "metavar": "RUN", "help": "a run or sweep folder (default: the latest)"},
+    "a": {"metavar": "A", "help": "a run folder"},
+    "b": {"metavar": "B", "help": "another"},
+    "overrides": {"nargs": "*", "metavar": "KEY=VALUE", "help": "config overrides, in Hydra's syntax"},
+    "--multirun": {"action": "store_true", "help": "sweep over comma-separated values"},
+    "--config-dir": {"metavar": "DIR", "help": "a folder of config groups, besides ./conf"},
+    "--cfg": {"nargs": "?", "const": "job", "choices": ["job"], "help": "print the config, and run nothing"},
+    "--json": {"action": "store_true", "help": "print JSON, not tables"},
+    "--try": {"action": "store_true", "dest": "try_fixes", "help": "run each fix as a trial"},
+    "--seeds": {"type": int, "default": 5, "metavar": "N", "help": "pairs of runs in a trial (default: 5)"},
+}
+SHORT = {"--multirun": ["-m"], "--config-dir": ["-cd"]}
+OVERVIEW = """\
+Look inside PyTorch training. Build a model and a dataset, run hook specs on them, and store a Parquet trace.
+
+  python -m runner model=convnet hooks=backward_norms
+  python -m runner model=mlp mode=backward 'hooks=[activations,param_grads]'
+  python -m runner -m optimizer.lr=1e-3,1e-2 seed=0,1,2 hooks=health
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    with warnings.catch_warnings():
+        _show_warnings_plainly()
+        try:
+            command, args = _parse(list(sys.argv[1:] if argv is None else argv))
+            module, function = command.function.split(".")
+            status: int = getattr(importlib.import_module(f"runner.cli.{module}"), function)(args)
+            return status
+        except RunnerError as error:
+            _complain(f"Error: {error}", "red")
+            return error.exit_status
+        except KeyboardInterrupt as interruption:
+            _complain("Interrupted. `python -m runner resume` continues a run that had begun.", "yellow")
+            return 128 + int(getattr(interruption, "number", signal.SIGINT))
+        except BrokenPipeError:  # `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except Exception:
+            traceback.print_exc()
+            return 1
+
+
+def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    name = words[0] if words and words[0][:1].isalpha() and "=" not in words[0] else ""
+    if name and name not in COMMANDS:
+        raise RunnerError(f"'{name}' is neither a command nor a key=value override. {suggest(name, COMMANDS)}")
+    command = COMMANDS.get(name, TRAIN)
+    listing = "\n".join(f"  {word:9} {each.help}" for word, each in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog=f"python -m runner {name}".strip(),
+        description=f"{command.help[:1].upper()}{command.help[1:]}." if name else OVERVIEW,
+        epilog=None if name else f"commands (each takes --help):\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for argument in command.arguments:
+        parser.add_argument(*SHORT.get(argument, []), argument, **ARGUMENTS[argument])
+    args = parser.parse_intermixed_args(words[1:] if name else words)
+    if {"run", "overrides"} <= set(command.arguments) and "=" in args.run and not os.path.exists(args.run):
+        args.run, args.overrides = LATEST, [args.run, *args.overrides]
+    return command, args
+
+
+def _complain(message: str, style: str) -> None:
+    from runner.cli import terminal
+
+    if os.environ.get("RANK", "0") == "0":
+        terminal.complain(message, style)
+
+
+def _show_warnings_plainly() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, RunnerWarning):
+            _complain(f"Warning: {message}", "yellow")
+        else:
+            usual(message, category, *args, **kwargs)
+
+    warnings.showwarning = show

@@ -1,0 +1,89 @@
+"""Printing. Names come from models and from other people's runs, so all of them are shown as plain text."""
+
+import json
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def say(message: str = "", style: str = "") -> None:
+    _console(sys.stdout).print(text(message, style), soft_wrap=True)
+
+
+def complain(message: str, style: str = "red") -> None:
+    _console(sys.stderr).print(text(message, style), soft_wrap=True)
+
+
+def text(value: str, style: str = "") -> Text:
+    """No markup, and no escape sequence."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], value), style)
+
+
+def table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """A column for each key of the rows. Numbers are set to the right."""
+    if not rows:
+        return
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in names:
+        numeric = any(isinstance(row.get(name), int | float) for row in rows)
+        grid.add_column(text(name), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(text(cell(row.get(name))) for name in names))
+    say()
+    say(title, "bold")
+    console = _console(sys.stdout)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def cell(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def pairs(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {cell(value)}" for name, value in metrics.items())
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    listed = list(dict.fromkeys(names))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def short(path: Path) -> str:
+    """Relative to the working directory, if it lies within."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def command(*words: object) -> str:
+    return f"python -m runner {shlex.join(map(str, words))}"
+
+
+def as_json(content: Any) -> None:
+    print(json.dumps(_strict(content), indent=2, default=str))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become text."""
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _console(stream: Any) -> Console:
+    return Console(file=stream, highlight=False, width=None if stream.isatty() else 200)

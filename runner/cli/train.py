@@ -1,0 +1,64 @@
+"""The commands that train: a run, a sweep, and `resume`."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.cli import progress, show, terminal
+from runner.errors import RunnerError
+from runner.experiment import compose, launch, parallel
+from runner.experiment.loop import NonFiniteError, Report
+from runner.trace import stored
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.multirun:
+        from runner.experiment import sweep
+
+        with progress.showing() as report:
+            path = sweep.start(args.overrides, args.config_dir, report)
+        return _summarise(path)
+    composed = compose.compose(args.overrides, args.config_dir)
+    if args.cfg:
+        import yaml
+
+        terminal.say(yaml.safe_dump(composed.config, sort_keys=False, allow_unicode=True).rstrip())
+        return 0
+    try:
+        with _reporting() as report:
+            path = launch.start(composed, report).path
+    except NonFiniteError as error:
+        path = error.path
+    return _summarise(path)
+
+
+def resume(args: argparse.Namespace) -> int:
+    found = stored.open_folder(args.run)
+    if found.status == "running" and parallel.world_size() == 1:
+        raise RunnerError(f"{found.path} is still running. Stop it first, or watch it with `show`.")
+    if isinstance(found, stored.Sweep):
+        from runner.experiment import sweep
+
+        with progress.showing() as report:
+            sweep.resume(found, report)
+    elif found.status != "finished":
+        with contextlib.suppress(NonFiniteError), _reporting() as report:
+            launch.resume(found, report)
+    elif not parallel.rank():
+        terminal.say("This run has finished, so there is nothing to resume.")
+    return _summarise(found.path)
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[Report | None]:
+    with contextlib.nullcontext() if parallel.rank() else progress.showing() as report:
+        yield report
+
+
+def _summarise(path: Path) -> int:
+    if parallel.rank():
+        return 0
+    found = stored.open_folder(path)
+    show.show(found)
+    return 0 if found.status == "finished" else 1

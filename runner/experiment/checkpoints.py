@@ -1,0 +1,73 @@
+"""Checkpoint files: written whole or not at all, and pruned."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.errors import RunnerError, warn
+from runner.hooks import shards
+from runner.trace import files, schema
+
+KEPT = 2
+NONFINITE = "nonfinite.pt"  # the state just before the step that went non-finite, for `replay`
+
+
+def listed(run: Path) -> list[Path]:
+    return sorted((run / schema.CHECKPOINTS_FOLDER).glob("step*.pt"))
+
+
+def save(run: Path, state: dict[str, Any], name: str) -> None:
+    path = run / schema.CHECKPOINTS_FOLDER / name
+    with files.replacing(path, scratch=run) as temporary:
+        path.parent.mkdir(exist_ok=True)
+        with temporary.open("wb") as file:
+            try:
+                torch.save(state, file)
+            except RuntimeError as error:  # how torch reports a full disk
+                raise files.cannot_write(path, error.__context__ or error) from None
+            file.flush()
+            os.fsync(file.fileno())
+    for old in listed(run)[:-KEPT]:
+        old.unlink()
+
+
+def step_name(step: int) -> str:
+    return f"step{step:010d}.pt"
+
+
+def latest(run: Path) -> dict[str, Any] | None:
+    """The newest one that can be read; None if the run never got as far as one."""
+    paths = listed(run)
+    for path in reversed(paths):
+        try:
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            return state
+        except Exception as error:  # a damaged pickle can raise anything
+            problem = f"{path} is damaged ({type(error).__name__})"
+            if path == paths[0]:
+                raise RunnerError(f"{problem}. Restore it, or delete it to resume from the start.") from None
+            warn(f"{problem}, so the run resumes from the checkpoint before it.")
+    return None
+
+
+def gathered(value: Any) -> Any:
+    """A state dict with each of FSDP's shards replaced by the whole tensor. Every rank must call this."""
+    if isinstance(value, Tensor):
+        return shards.values(value, by_piece=False).cpu() if shards.is_sharded(value) else value
+    if not isinstance(value, dict):
+        return value
+    result = copy.copy(value)  # keeps the version numbers that a module's state dict carries
+    result.update({key: gathered(item) for key, item in value.items()})
+    return result
+
+
+def scattered(value: Any, like: Any) -> Any:
+    """The inverse, for one value: split it as `like` is split."""
+    fits = (
+        isinstance(value, Tensor) and isinstance(like, Tensor) and shards.is_sharded(like) and value.shape == like.shape
+    )
+    return shards.like(like, value.to(like.device), by_piece=False) if fits else value

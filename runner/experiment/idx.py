@@ -1,0 +1,114 @@
+"""MNIST and Fashion-MNIST: find, download and read their four IDX files."""
+
+import gzip
+import http.client
+import math
+import os
+import struct
+import urllib.request
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from runner.errors import RunnerError
+from runner.trace import files
+
+
+class Source(NamedTuple):
+    name: str
+    torchvision_folder: str
+    url: str
+    mean: float
+    std: float
+
+
+MNIST = Source("mnist", "MNIST", "https://ossci-datasets.s3.amazonaws.com/mnist/", 0.1307, 0.3081)
+FASHION_MNIST = Source(
+    "fashion_mnist", "FashionMNIST", "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/", 0.2860, 0.3530
+)
+NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+
+
+def load(source: Source, root: Any, url: Any, timeout: float) -> list[tuple[Tensor, Tensor]]:
+    """The training split and the test split, normalised. A `root` is only ever read."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookrunner", source.name)
+    folder = cache if root is None else Path(str(root)).expanduser()
+    paths = []
+    for name in NAMES:
+        path = _find(folder, source, name)
+        if path is None and root is not None:
+            raise RunnerError(f"dataset.root has no {name}. {_where_to_put(folder)}")
+        paths.append(path or _download(f"{str(url or source.url).rstrip('/')}/{name}.gz", cache, timeout))
+    splits = []
+    for images_path, labels_path in (paths[:2], paths[2:]):
+        images, labels = _read(images_path, 3), _read(labels_path, 1).long()
+        if len(images) != len(labels):
+            raise RunnerError(
+                f"{images_path} has {len(images)} images, but {labels_path} has {len(labels)} labels. "
+                "Check that the training and test files are not swapped."
+            )
+        if labels.max() > 9:
+            raise RunnerError(f"{labels_path} has the label {int(labels.max())}, not only 0 to 9. Replace the file.")
+        splits.append((images.unsqueeze(1).float().div_(255).sub_(source.mean).div_(source.std), labels))
+    if (len(splits[0][1]), len(splits[1][1])) == (10_000, 60_000):
+        raise RunnerError(f"{paths[0]} holds the test split and {paths[2]} the training split. Swap them back.")
+    return splits
+
+
+def _find(folder: Path, source: Source, name: str) -> Path | None:
+    places = (folder, folder / "raw", folder / source.torchvision_folder / "raw")
+    spellings = [f"{stem}{suffix}" for stem in (name, name.replace("-idx", ".idx")) for suffix in ("", ".gz")]
+    return next((path for place in places for each in spellings if (path := place / each).is_file()), None)
+
+
+def _read(path: Path, dimensions: int, shown_as: str | None = None) -> Tensor:
+    def bad(problem: str) -> RunnerError:
+        return RunnerError(f"{shown_as or path} {problem}. Replace it with the right file.")
+
+    try:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise bad(f"is truncated or damaged ({error})") from None
+    contents = {b"\0\0\x08\x01": "labels", b"\0\0\x08\x03": "images"}
+    if data[:4] not in contents:
+        raise bad("is not an IDX file of bytes")
+    if data[3] != dimensions:
+        raise bad(f"holds {contents[data[:4]]}, so it seems to be swapped with another")
+    start = 4 + 4 * dimensions
+    shape = struct.unpack(f">{dimensions}I", data[4:start].ljust(start - 4, b"\0"))
+    if len(data) != start + math.prod(shape) or not math.prod(shape):
+        raise bad(f"is truncated or damaged: its header promises {start + math.prod(shape)} bytes, not {len(data)}")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=start).view(shape)
+
+
+def _download(url: str, cache: Path, timeout: float) -> Path:
+    path = cache / url.rpartition("/")[2]
+    with files.replacing(path) as partial:  # only a whole, readable file gets the real name
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            with (
+                urllib.request.urlopen(url, timeout=timeout) as response,
+                partial.open("wb") as file,
+                Progress(console=Console(stderr=True)) as progress,
+            ):
+                task = progress.add_task(path.name, total=response.length)
+                while chunk := response.read(2**16):
+                    progress.advance(task, file.write(chunk))
+            _read(partial, 3 if "images" in path.name else 1, shown_as="the file")
+        except (OSError, ValueError, http.client.HTTPException, RunnerError) as error:
+            reason = str(getattr(error, "reason", error)).partition(". Replace")[0]
+            raise RunnerError(f"Cannot download {url}: {reason}. {_where_to_put(cache)}") from None
+    return path
+
+
+def _where_to_put(folder: Path) -> str:
+    return (
+        f"Put these four files, gzipped or not, in {folder}, or point dataset.root at a folder that has them: "
+        f"{', '.join(NAMES)}. Or use dataset=digits, which needs no files."
+    )

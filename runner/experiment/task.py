@@ -1,0 +1,184 @@
+"""How a batch reaches the model, and how the model's output becomes a loss."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner import values
+from runner.errors import RunnerError
+from runner.experiment.construct import construct
+from runner.hooks import nest
+from runner.hooks.functions import resolve_function
+
+LABEL_KEYS = ("labels", "label", "target", "targets", "y")
+IGNORED = -100  # torch's label for a position that does not count
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    label: Any
+
+
+class Task:
+    def __init__(self, section: dict[str, Any], model: nn.Module, classes: int | None, device: torch.device) -> None:
+        section = dict(section)
+        self.name = values.choice(section.pop("name", "custom"), "loss", ["auto", "model", "custom", *LOSSES])
+        self._classes = classes
+        self._parameters = inspect.signature(model.forward).parameters
+        self._log_probs = getattr(model, "log_probs", False) is True
+        self._custom = _custom_loss(section) if self.name == "custom" else None
+        if self._custom is None:
+            values.known_keys(section, "loss.", [])
+        elif isinstance(self._custom, nn.Module):
+            self._custom.to(device)
+
+    def inputs(self, batch: Any) -> Inputs:
+        """A tuple calls `model(*batch[:-1])` and a dict `model(**batch)`."""
+        if isinstance(batch, Mapping):
+            key = next((key for key in LABEL_KEYS if key in batch), None)
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
+            kwargs = {k: v for k, v in batch.items() if k != key or k in self._parameters or takes_any}
+            return Inputs((), kwargs, batch.get(key))
+        if not isinstance(batch, list | tuple) or len(batch) == 1:
+            return Inputs(tuple(values.as_list(batch)), {}, None)
+        *args, label = batch
+        rest = list(self._parameters)[len(args) :]
+        if self.name != "model" or label is None or not rest or rest[0] in ("args", "kwargs"):
+            return Inputs(tuple(args), {}, label)
+        # The model computes the loss, so it needs the label. Hugging Face's language models shift theirs.
+        if "labels" in rest and "input_ids" in self._parameters and _is_next_token(args[0], label):
+            label = args[0]
+        name = next((key for key in LABEL_KEYS if key in rest), None)
+        if name is None and self._parameters[rest[0]].default is inspect.Parameter.empty:
+            name = rest[0]
+        return Inputs(tuple(args), {name: label} if name else {}, label)
+
+    def score(self, output: Any, label: Any) -> tuple[Tensor, Tensor | None]:
+        """The loss; and, for classification, the numbers of right and of all predictions."""
+        if self.name == "auto":
+            self.name = self._fitting_loss(output, label)
+        if self._custom:
+            loss = self._custom(output, label)
+        elif self.name == "model":
+            loss = _own_loss(output)
+        elif self.name != "sum" and not isinstance(label, Tensor):
+            raise RunnerError(f"loss={self.name} needs labels, and the batch has none. Use loss=sum or loss=model.")
+        else:
+            loss = LOSSES[self.name](_prediction(output), label, self._classes)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise RunnerError(f"loss={self.name} must give one number, as a tensor. Reduce it, as with .mean().")
+        return loss, self._hits(output, label)
+
+    def _fitting_loss(self, output: Any, label: Any) -> str:
+        if _field(output, "loss") is not None:
+            return "model"
+        if not isinstance(label, Tensor):
+            return "sum" if _prediction(output).dim() else "model"
+        if not _prediction(output).dim():
+            return "model"
+        if label.is_floating_point():
+            return "mse"
+        if _prediction(output).numel() == label.numel():
+            return "bce"
+        return "nll" if self._log_probs else "cross_entropy"
+
+    def _hits(self, output: Any, label: Any) -> Tensor | None:
+        if not isinstance(label, Tensor) or self.name in ("sum", "mse") or not nest.tensors(output):
+            return None
+        scores = _field(output, "logits") if self.name == "model" else _prediction(output)
+        if not isinstance(scores, Tensor):
+            return None
+        scores = scores.detach()
+        if self.name == "bce":
+            right = (scores > 0) == (_matched(scores, label, self._classes) > 0.5)
+            return torch.stack([right.sum(), torch.ones_like(right).sum()])
+        # Whether a model shifts its own labels along a sequence is its secret, so that gets no accuracy.
+        axis = _class_axis(scores, label)
+        if axis is None or label.is_floating_point() or (self.name == "model" and label.dim() > 1):
+            return None
+        label = label.view(scores.shape[:axis] + scores.shape[axis + 1 :])
+        return torch.stack([(scores.argmax(axis) == label).sum(), (label != IGNORED).sum()])
+
+
+def _is_next_token(ids: Any, label: Any) -> bool:
+    same_shape = isinstance(ids, Tensor) and isinstance(label, Tensor) and ids.dim() == 2 and ids.shape == label.shape
+    return same_shape and torch.equal(ids[:, 1:], label[:, :-1])
+
+
+def _custom_loss(section: dict[str, Any]) -> Callable[..., Any]:
+    is_class = isinstance(resolve_function(section.get("_target_"), "loss._target_"), type)
+    loss: Callable[..., Any] = construct({**section, "_partial_": not is_class}, "loss")
+    return loss
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _prediction(output: Any) -> Tensor:
+    found = nest.tensors(_field(output, "logits")) or nest.tensors(output)
+    if not found:
+        raise RunnerError(f"The model returned {type(output).__name__}, with no tensor in it. Return its prediction.")
+    return found[0][1]
+
+
+def _own_loss(output: Any) -> Any:
+    if (loss := _field(output, "loss")) is not None:
+        return loss
+    tensors = [tensor for _, tensor in nest.tensors(output)]
+    if isinstance(output, Mapping) and tensors and all(tensor.numel() == 1 for tensor in tensors):
+        return sum(tensors)  # as torchvision's detection models return theirs
+    if scalars := [tensor for tensor in tensors if tensor.numel() == 1 and tensor.is_floating_point()]:
+        return scalars[0]
+    raise RunnerError("loss=model, but the model's output holds no loss. Put `labels` in the batch, or use loss=auto.")
+
+
+def _class_axis(scores: Tensor, label: Tensor) -> int | None:
+    """Last, as for tokens; or 1, as for segmentation."""
+    shape = label.shape[:-1] if label.dim() == scores.dim() and label.shape[-1:] == (1,) else label.shape
+    if scores.dim() and scores.shape[:-1] == shape:
+        return scores.dim() - 1
+    return 1 if scores.dim() > 2 and scores.shape[:1] + scores.shape[2:] == shape else None
+
+
+def _by_class(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def loss(scores: Tensor, label: Tensor, classes: int | None) -> Tensor:
+        if label.is_floating_point() and label.shape == scores.shape and scores.shape[-1] > 1:
+            return function(scores, label)  # probabilities
+        axis = _class_axis(scores, label)
+        if axis is None or label.is_floating_point():
+            raise ValueError(f"expected a score for each class, but {_shapes(scores, label)}; see loss=mse")
+        if classes and scores.shape[axis] < classes:
+            raise ValueError(f"expected {classes} outputs, one for each class, but it has {scores.shape[axis]}")
+        if scores.dim() > 2:
+            scores = scores.movedim(axis, -1)
+        return function(scores.reshape(-1, scores.shape[-1]) if scores.dim() != 2 else scores, label.flatten().long())
+
+    return loss
+
+
+def _matched(prediction: Tensor, label: Tensor, classes: int | None) -> Tensor:
+    """The label in the prediction's shape. Broadcasting (100, 1) against (100,) would train on nonsense."""
+    if not label.is_floating_point() and prediction.shape == (*label.shape, classes):
+        label = F.one_hot(label.long(), prediction.shape[-1])
+    if prediction.squeeze().shape != label.squeeze().shape:
+        raise ValueError(f"expected equal shapes, but {_shapes(prediction, label)}")
+    return label.view(prediction.shape).to(torch.promote_types(prediction.dtype, torch.float32))
+
+
+def _shapes(prediction: Tensor, label: Tensor) -> str:
+    return f"the output is {list(prediction.shape)} and the labels are {list(label.shape)} of {label.dtype}"
+
+
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": _by_class(F.cross_entropy),
+    "nll": _by_class(F.nll_loss),
+    "mse": lambda x, y, classes: F.mse_loss(x, _matched(x, y, classes)),
+    "bce": lambda x, y, classes: F.binary_cross_entropy_with_logits(x, _matched(x, y, classes)),
+    "sum": lambda x, y, classes: x.sum(),
+}

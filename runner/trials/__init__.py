@@ -1,0 +1,1 @@
+"""Whatever reruns an experiment to answer a question."""
