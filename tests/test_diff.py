@@ -1,0 +1,181 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+from support import TINY, assert_refused
+from torch import nn
+
+import runner
+from benchmarks import big_trace
+from runner.analysis import diff
+from runner.trace import stored
+
+WATCH = {"target": "**", "leaf": True, "kind": ["output", "grad_output"], "action": "log"}
+DAMP = {"target": "1", "kind": "grad_output", "action": "scale", "factor": 0.5, "start": 2}
+
+
+def train(path, hooks, steps=5, width=4, poison=None, backwards=(1.0,), metrics=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with runner.attach(model, hooks, path, optimizer=optimizer) as session:
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 3) * (torch.nan if step == poison else 1)).square().mean()
+            for weight in backwards:
+                (weight * loss).backward(retain_graph=True)
+            optimizer.step()
+            session.step({"loss": loss} if metrics else {})
+
+
+def place(result):
+    first = result.json()["first"]
+    return first["step"], first["target"], first["kind"]
+
+
+def test_equal_runs_have_no_difference_even_in_nans(cli):
+    train("a", [WATCH], poison=2)
+    train("b", [WATCH], poison=2)
+    assert runner.load("a")["norm"].isna().any()
+    result = cli("diff", "a", "b")
+    assert result.status == 0
+    assert "No difference in the statistics of 30 tensors and 5 metric values" in result.out
+    assert "no config" in result.out
+
+
+def test_a_nan_in_one_run_is_a_difference(cli):
+    train("a", [WATCH])
+    train("b", [WATCH], poison=3)
+    result = cli("diff", "a", "b", "--json")
+    assert (result.status, place(result)) == (3, (3, "0", "output"))
+    assert result.json()["growth"][0]["gap"] == "inf"
+
+
+def test_a_learning_rate_parts_runs_at_the_first_update(cli):
+    for name, rate in (("a", 0.01), ("b", 0.02)):
+        cli(*TINY, "hooks=full", "trainer.steps=12", f"optimizer.lr={rate}", f"hydra.run.dir={name}")
+    result = cli("diff", "a", "b", "--json")
+    found = result.json()
+    assert (result.status, place(result)) == (3, (1, "layers.0", "output"))
+    assert found["config"] == [{"key": "optimizer.lr", "a": 0.01, "b": 0.02}]
+    assert [row["step"] for row in found["growth"]] == [0, 1, 2, 5, 10, 11]
+    assert found["growth"][0]["gap"] == 0 < found["growth"][1]["gap"] < found["growth"][-1]["gap"]
+    assert found["growth"][-1]["b"] == runner.load_metrics("b").query("phase == 'train'")["loss"].iloc[-1]
+    text = cli("diff", "a", "b").out
+    assert all(words in text for words in ("optimizer.lr", "output of layers.0, at step 1", "How the gap grows"))
+
+
+def test_other_hooks_and_hook_names_are_no_difference(cli):
+    train("a", {"mine": WATCH})
+    train("b", {"one": WATCH | {"kind": "output"}, "two": [WATCH | {"kind": ["input", "output"], "every": 2}] * 2})
+    result = cli("diff", "a", "b")
+    assert result.status == 0
+    assert "Only A recorded grad_output of 2, 1, 0" in result.out
+    assert "Only B recorded input of 0[0], 1[0], 2[0]" in result.out
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([WATCH], [WATCH, DAMP]),
+        ([WATCH], [DAMP, WATCH]),
+        ([WATCH], [WATCH, DAMP, WATCH]),
+        ([WATCH], [DAMP]),
+        ([WATCH | {"kind": "output"}], [WATCH | {"kind": "output"}, DAMP]),
+        ([], [{"target": "1", "kind": "grad_output", "action": "zero", "start": 2}]),
+    ],
+)
+def test_an_intervention_is_the_first_difference(cli, a, b):
+    train("a", {"mine": a} if a else "none")
+    train("b", {"mine": b})
+    for order in ("ab", "ba"):
+        result = cli("diff", *order, "--json")
+        assert (result.status, place(result)) == (3, (2, "1", "grad_output"))
+    assert "In B, the hook 'mine' changes it" in cli("diff", "a", "b").out
+
+
+@pytest.mark.parametrize("watched", ["output", "grad_output"])
+def test_an_intervention_that_changes_nothing_is_no_difference(cli, watched):
+    idle = [DAMP | {"factor": 1}, {"target": "0", "kind": "grad_output", "action": "clip", "max_norm": 1e6}]
+    train("a", [WATCH | {"kind": watched}])
+    train("b", [*idle, WATCH | {"kind": watched}])
+    assert cli("diff", "a", "b").status == 0
+
+
+@pytest.mark.parametrize("target", ["**", "2"])
+def test_repeated_firings_are_compared_in_turn(cli, target):
+    spec = WATCH | {"kind": "grad_output", "target": target}
+    train("a", {"x": spec}, backwards=(1.0, 2.0, 3.0))
+    train("same", {"y": spec, "z": spec}, backwards=(1.0, 2.0, 3.0))
+    train("b", {"x": spec}, backwards=(1.0, 4.0, 3.0))
+    assert cli("diff", "a", "same").status == 0
+    result = cli("diff", "a", "b", "--json")
+    first = result.json()["first"]
+    assert place(result) == (0, "2", "grad_output")
+    assert first["b"]["norm"] == pytest.approx(2 * first["a"]["norm"])
+
+
+def test_shapes_differ(cli):
+    train("a", [WATCH])
+    train("b", [WATCH], width=5)
+    result = cli("diff", "a", "b")
+    assert result.status == 3
+    assert all(words in result.out for words in ("output of 0, at step 0", "8x4", "8x5"))
+
+
+def test_a_shorter_run_differs_only_in_length_and_its_probe_is_no_step(cli):
+    cli(*TINY, "hooks=full", "trainer.steps=3", "probe.samples=[0]", "hydra.run.dir=a")
+    cli(*TINY, "hooks=full", "trainer.steps=6", "hydra.run.dir=b")
+    result = cli("diff", "a", "b")
+    assert result.status == 3
+    assert "No difference in" in result.out
+    assert "number of steps: A has 3 and B has 6" in result.out
+
+
+def test_without_common_tensors_metrics_decide_and_without_those_nothing_does(cli):
+    train("a", [WATCH | {"kind": "output"}])
+    train("b", [WATCH | {"kind": "grad_output"}])
+    train("c", "none", poison=1)
+    train("d", "none", metrics=False)
+    same = cli("diff", "a", "b")
+    assert same.status == 0
+    assert "No difference in 5 metric values" in same.out
+    assert "no tensor in common" in same.out
+    other = cli("diff", "a", "c")
+    assert other.status == 3
+    assert "loss, at step 1" in other.out
+    assert_refused(cli("diff", "a", "d"), "nothing can be compared", "hooks=full")
+
+
+def test_a_foreign_config_is_only_text(cli):
+    for name, value in (("a", "${oc.env:HOME}"), ("b", "\x1b[2J[bold]")):
+        train(name, [WATCH])
+        file = Path(name, "run.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"config": {"key": value}}))
+    out = cli("diff", "a", "b").out
+    assert "${oc.env:HOME}" in out
+    assert r"\x1b[2J[bold]" in out
+    assert_refused(cli("diff", "a", "nowhere"), "nowhere does not exist")
+
+
+def test_the_earliest_step_wins_across_ranks_and_unequal_parts(cli):
+    big_trace.write("a", 120_000, layers=10, ranks=2, spike=None)
+    spike = big_trace.write("b", 120_000, layers=10, ranks=2, part_rows=53_000)
+    result = cli("diff", "a", "b", "--json")
+    assert place(result) == (spike.step, spike.target, spike.kind)
+    assert result.json()["first"]["rank"] == 1
+    assert result.json()["compared"]["tensors"] == len(runner.load("a"))
+
+
+def test_memory_does_not_follow_the_number_of_rows():
+    peaks = []
+    for rows in (110_000, 440_000):
+        big_trace.write(f"run{rows}", rows)
+        run = stored.open_run(f"run{rows}")
+        tracemalloc.start()
+        assert not diff.compare(run, run)["different"]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
