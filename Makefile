@@ -7,7 +7,7 @@ run: .venv/.base
 	$(BIN)/python -m runner model=convnet hooks=backward_norms
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -31,8 +31,8 @@ class GivenWeights(nn.Module):
         self.fc2 = _linear(weight2, bias2)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.fc2(self.relu1(self.fc1(x)))
-        return x
+        output: Tensor = self.fc2(self.relu1(self.fc1(x)))
+        return output
 
 
 def _linear(weight: list[list[float]], bias: list[float]) -> nn.Linear:

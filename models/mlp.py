@@ -59,5 +59,5 @@ class IrisNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.relu(self.fc1(x))
-        x = self.fc4(self.relu(self.fc3(self.fc2(x))))
-        return x
+        output: Tensor = self.fc4(self.relu(self.fc3(self.fc2(x))))
+        return output

@@ -29,7 +29,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     """The sentence that ends an error: the nearest valid choice, or else the first few."""
     options = list(dict.fromkeys(choices))
     by_lower_case = {option.lower(): option for option in options}
-    if nearest := difflib.get_close_matches(str(word)[:200].lower(), by_lower_case, n=1):
+    typed = str(word)[:200].lower()
+    if nearest := difflib.get_close_matches(typed, by_lower_case):
+        nearest.sort(key=lambda option: sorted(option) != sorted(typed))  # swapped letters are the likeliest slip
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
     if not options:
         return "There is nothing to choose from."

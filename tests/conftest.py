@@ -6,9 +6,9 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEME
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import Result
 
 from runner.cli.main import main
-from support import Result
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -64,3 +64,29 @@ def assert_refused(result, *phrases):
     assert len(result.err.strip().splitlines()) <= 4, result.err
     for phrase in phrases:
         assert phrase in result.err
+
+
+def assert_same_run(a, b):
+    """Trace, metrics and final weights, to the bit."""
+    import pandas as pd
+    import torch
+
+    for table in ("trace.parquet", "metrics.parquet"):
+        pd.testing.assert_frame_equal(
+            pd.read_parquet(Path(a, table)), pd.read_parquet(Path(b, table)), check_exact=True
+        )
+    first, second = (torch.load(sorted(Path(run).glob("checkpoints/step*.pt"))[-1])["model"] for run in (a, b))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert [record(a)[key] for key in ("status", "metrics", "never_fired")] == [
+        record(b)[key] for key in ("status", "metrics", "never_fired")
+    ]
+
+
+def users(model="Net", *options):
+    """Overrides for a model of tests/user_code.py, on the tiny dataset. The file goes into the working directory."""
+    Path("my.py").write_text((ROOT / "tests/user_code.py").read_text())
+    return [*TINY[3:], "model=custom", f"model._target_=my.{model}", *options]
+
+
+def users_data(model, dataset, *options):
+    return [*users(model)[-4:], "dataset=custom", f"dataset.train._target_=my.{dataset}", *options]

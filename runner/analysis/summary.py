@@ -113,7 +113,7 @@ def _values(run: Run, row: dict[str, Any]) -> Any:
         return None
     path = files.inside(run.path, row["saved"])
     try:
-        with safe_open(path, framework="numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, framework="numpy") as file:
             tensor = file.get_slice(tensors.KEY) if tensors.KEY in list(file.keys()) else None
             if tensor is None or tensor.get_dtype().startswith(("BF", "F8")):  # which NumPy lacks
                 return None

@@ -44,16 +44,14 @@ def execute(
         ranks = stack.enter_context(contextlib.closing(Ranks(alone=checked.trainer.strategy == "single")))
         received = stack.enter_context(signals.deferred())
         claimed: list[Folder] = []  # by rank 0
-        stack.callback(lambda: [each.release() for each in claimed])
+        stack.callback(lambda: claimed[0].release() if claimed else None)
         path, threads = ranks.on_first(lambda: _claim(claim, claimed, ranks.count))
         if threads:  # Sums are split among threads, so their number decides the last bit.
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         state = checkpoints.latest(path) if threads else None
         ranks.on_first(lambda: _start(claimed[0], setup, state["step"] if state else 0))
-        optimizers = [setup.optimizer] if setup.optimizer else []
-        watch = Watch(setup.layout, path, ranks, optimizers, setup.scaler, checked.trainer.save_budget_gb, checked.seed)
-        setup.watch = watch
+        watch = setup.attach(path, ranks)
         loop = Loop(setup, watch, ranks, path, received, report)
         try:
             with watch.running():

@@ -101,7 +101,7 @@ class Loop:
         setup, watch, checking = self._setup, self._watch, self._trainer.stop_on_nonfinite
         before = self._snapshot(batches) if checking else {}
         scores = setup.backward(batches)
-        overdue = time.monotonic() - self._checkpointed > CHECKPOINT_SECONDS
+        overdue: int = time.monotonic() - self._checkpointed > CHECKPOINT_SECONDS
         scores, (broken, overdue, signal) = self._agree(
             scores, checking and not setup.gradients_finite(), overdue, max(self._signals, default=0)
         )
@@ -178,7 +178,7 @@ class Loop:
             "epoch_scores": tuple(self._epoch_scores),
             "metrics": self.metrics,
         }
-        self._ranks.on_first(lambda: checkpoints.save(self._path, state, checkpoints.step_name(state["step"])))
+        self._ranks.on_first(lambda: checkpoints.save(self._path, state, checkpoints.step_name(self._watch.clock.step)))
         self._checkpointed = time.monotonic()
 
     def _snapshot(self, batches: list[Batch]) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def _select(node: Any, key: str) -> Any:
 
 def _unknown(config: Any, key: str, override: Override) -> RunnerError:
     known = [each for each in _keys(config, "") if not each.startswith("hydra")] + ["experiment"]
+    if key.startswith("hooks.") and key.count(".") > 1:  # the spec's name is wrong, not its field
+        key, known = ".".join(key.split(".")[:2]), [f"hooks.{name}" for name in config["hooks"]]
     same_name = [each for each in known if each.endswith(f".{key}")]
     hint = f"Did you mean '{same_name[0]}'?" if same_name else suggest(key, known)
     can_add = key.split(".")[0] in ("model", "optimizer", "dataset", "loss", "hooks") and "." in key

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from runner.experiment.splits import Batch, Share
 from runner.experiment.task import Task
 from runner.hooks import compiled, nest, shards
 from runner.hooks.layout import Layout
+from runner.hooks.ranks import Ranks
 from runner.hooks.watch import Watch
 
 # What torch says when a tensor does not fit a layer or a loss.
@@ -71,6 +73,11 @@ class Setup:
         if self.share.rank:  # ranks start from the same weights, and draw different dropout masks
             random_state.seed(random_state.derived(settings.seed, "rank", self.share.rank))
         self._has_run = False
+
+    def attach(self, run: Path, ranks: Ranks) -> Watch:
+        optimizers, budget = [self.optimizer] if self.optimizer else [], self.settings.trainer.save_budget_gb
+        self.watch = Watch(self.layout, run, ranks, optimizers, self.scaler, budget, self.settings.seed)
+        return self.watch
 
     def total_steps(self) -> int | None:
         trainer = self.settings.trainer

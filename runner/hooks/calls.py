@@ -106,7 +106,7 @@ class CallHooks:
         if frame.visit:
             in_place = vars(module).get("inplace") is True
             frame.call = call = Call(self.recorder, self.gradients, frame.visit, args, kwargs, in_place)
-            if call.args is not args:
+            if call.kwargs is not kwargs:
                 changed = call.args, call.kwargs
         fusable = isinstance(module, _FUSABLE) and _may_fuse(module, args)
         if fusable and isinstance(module, nn.TransformerEncoderLayer) and not self._changes_inside(watched):

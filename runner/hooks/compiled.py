@@ -86,10 +86,7 @@ class Hooks:
             return None
         given = nest.arguments(args, kwargs)
         changes = self._tap(self.inputs, nest.tensors(given))
-        if not changes:
-            return None
-        given = nest.replaced(given, changes)
-        return tuple([given[index] for index in range(len(args))]), {name: given[name] for name in kwargs}
+        return nest.split(nest.replaced(given, changes), args, kwargs) if changes else None
 
     def after(self, output: Any) -> Any:
         if torch.compiler.is_exporting() or _out_of_reach(self.key):
@@ -148,7 +145,7 @@ def _forward(tensor: Tensor, key: Tensor, index: int, slot: str, axis: int) -> T
     hooks = _hooks[int(key)]
     calls, tap = hooks.calls, hooks.watched.site.taps[index]
     visit = calls.stack[-1].visit if calls.stack else None
-    factor = _factor_like(tensor, key, index, slot, axis).fill_(1)
+    factor: Tensor = _factor_like(tensor, key, index, slot, axis).fill_(1)
     if visit and tap in visit.plan.taps and tap.spec.takes_slot(slot):
         calls.recorder.run([tap], tensor, visit.when, slot, quiet=visit.again)
         if tap.spec.amount:

@@ -37,6 +37,7 @@ class Probe:
     order: int
     span: Span | None = None  # for an input: the call whose contribution counts
     cast_is_cached: bool = False
+    passed_through: bool = False  # the call returned its input
     used: bool = False
 
 
@@ -90,7 +91,7 @@ class GradientHooks:
         """A leaf's node serves every micro-batch, so a probe on one must not fire for the next."""
         for node in self.marks.leaves if self.passes else ():
             if mark := node.metadata.get(self.marks.key):
-                mark.probes = [p for p in mark.probes if not p.used or (p.span and not _returns(p.span, p.place))]
+                mark.probes = [p for p in mark.probes if not p.used or (p.span and not p.passed_through)]
 
     def loss_scale(self) -> Tensor | None:
         return private.loss_scale(self._scaler)
@@ -122,6 +123,8 @@ class GradientHooks:
         loss_scale = self.loss_scale()
         # Hooks on one node run in the order added, and gradients meet probes in the reverse of the forward order.
         for probe in sorted(graph.probes, key=lambda probe: -probe.order):
+            if probe.passed_through and len(graph.uses(probe.place.edge)) > 1:
+                self._recorder.note(probe.taps, ONLY_A_TOTAL)
             terms = self._terms(finder, probe)
             if computed is not None:  # A node may run for another input's sake, and send this one nothing true.
                 terms = [t for t in terms if t.received or t.node.next_functions[t.slot][0] in computed]
@@ -138,8 +141,6 @@ class GradientHooks:
         try:
             if probe.span is None:
                 return finder.of_output(probe.place)
-            if finder.is_shared(probe.place, probe.span):
-                self._recorder.note(probe.taps, ONLY_A_TOTAL)
             return finder.of_input(probe.place, probe.span, probe.cast_is_cached)
         except UndeterminedError as error:
             if changing := [tap for tap in probe.taps if tap.spec.changes]:
@@ -187,10 +188,6 @@ class _Sum:
         return (*gradients[: term.slot], term.write(gradient, result), *gradients[term.slot + 1 :])
 
 
-def _returns(span: Span, place: Place) -> bool:
-    return any(output.edge == place.edge for output in span.outputs)
-
-
 def _autocast_caches(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return (
@@ -200,7 +197,7 @@ def _autocast_caches(tensor: Tensor) -> bool:
 
 def _adopt(number: int, known: set[Node], sent: Gradients, _: Gradients) -> None:
     """Under create_graph, the nodes that a node's backward formula creates belong to that node's call."""
-    waiting = [gradient.grad_fn for gradient in sent if gradient is not None]
+    waiting: list[Node] = [gradient.grad_fn for gradient in sent if gradient is not None]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in known:

@@ -81,7 +81,7 @@ class Marks:
         base = private.base_of(tensor)
         node = tensor.grad_fn if base is None else _node_of_view(tensor)
         if node is None:
-            node = get_gradient_edge(tensor).node
+            node = _node_of_leaf(tensor)
             self.leaves.append(node)
             base = None
         edge = Edge(self._mark(node), tensor.output_nr)
@@ -90,7 +90,7 @@ class Marks:
         counter = tensor.detach()
         if type(counter) is Tensor:
             counter.data = counter.new_empty(0)
-        geometry = Geometry(tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
+        geometry = Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset() - base.storage_offset()))
         view = View(
             base=Edge(self._mark(base.grad_fn), base.output_nr),
             base_stride=base.stride(),
@@ -114,6 +114,13 @@ class Marks:
         return int(mark.number)
 
 
+def _node_of_leaf(leaf: Tensor) -> Node:
+    if leaf.layout is torch.strided and not leaf.is_nested:
+        return get_gradient_edge(leaf).node
+    copy: Node = leaf.clone().grad_fn  # `get_gradient_edge` takes a view, which these do not have
+    return copy.next_functions[0][0]
+
+
 def _node_of_view(view: Tensor) -> Node:
     """Reading `grad_fn` rebuilds the node of a view whose base was overwritten, sooner than its first use would.
 
@@ -121,7 +128,7 @@ def _node_of_view(view: Tensor) -> Node:
     Giving it the same priority keeps the order of the engine's sums, and with it every bit.
     """
     number = private.next_node_number()
-    node = view.grad_fn
+    node: Node = view.grad_fn
     if node is not None and private.next_node_number() != number:
         node.metadata[BORN] = number
         private.set_node_number(node, _RUN_AT_ONCE + number)

@@ -19,6 +19,13 @@ def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
     return {**dict(enumerate(args)), **kwargs}
 
 
+def split(
+    given: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inverse of `arguments`, for a call that was made with `args` and `kwargs`."""
+    return tuple([given[index] for index in range(len(args))]), {name: given[name] for name in kwargs}
+
+
 def replaced(value: Any, changes: dict[str, Tensor], slot: str = "") -> Any:
     """`value` with the tensors at some slots replaced. Containers are copied, and only where they change."""
     if isinstance(value, Tensor):

@@ -62,13 +62,13 @@ class OpMode(TorchFunctionMode):
 
     def resume(self) -> None:
         if not self._entered:
-            self.__enter__()
+            TorchFunctionMode.__enter__(self)
         self._entered = self._active = True
 
     def pause(self) -> None:
         self._active = False
         if self._entered and private.top_function_mode() is self:  # else the model entered a mode above ours
-            self.__exit__(None, None, None)
+            TorchFunctionMode.__exit__(self, None, None, None)
             self._entered = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Node = Any  # an autograd node; C++ and Python nodes share an interface but no class
+DispatchMode = TorchDispatchMode  # sees every op below autograd, in the backward pass too
 
 ENGINE = "_engine_run_backward"  # in torch.autograd: both `backward` and `grad` look it up at each call
 OVERWRITE = "torch::autograd::CopySlices"  # the node of an in-place op on a view

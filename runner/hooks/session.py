@@ -80,23 +80,17 @@ class Session:
 
     def grads_ready(self) -> None:
         """Read `param_grad` now. Call it after the last backward pass of a step, before you clip."""
-        self._watch.parameters.grads_ready()
+        watch_of(self).parameters.grads_ready()
 
     def step(self, metrics: Mapping[str, Any] | None = None) -> None:
         """End the step. Metrics are numbers or one-element tensors."""
-        watch = self._watch
+        watch = watch_of(self)
         if metrics is not None:
             if not isinstance(metrics, Mapping):
                 raise RunnerError('session.step takes metrics by name, as in session.step({"loss": loss}).')
             watch.log_metrics(metrics, watch.clock.step_phase)
         watch.clock.epoch = values.integer(self.epoch, "session.epoch") if self.epoch else 0
         watch.end_step()
-
-    @property
-    def _watch(self) -> Watch:
-        if self._open is None:
-            raise RunnerError("The session is not open. Use it inside `with runner.attach(...) as session:`.")
-        return self._open
 
     @contextlib.contextmanager
     def _run(self, layout: Layout, optimizers: list[Optimizer], scaler: Any, budget: float) -> Iterator[None]:
@@ -126,6 +120,13 @@ class Session:
         if run.path.is_relative_to(folder.OUTPUTS.absolute()):
             run.point_latest()
         return run.path
+
+
+def watch_of(session: Session) -> Watch:
+    """The machinery behind an open session. The callbacks use it; it is no public name."""
+    if session._open is None:
+        raise RunnerError("The session is not open. Use it inside `with runner.attach(...) as session:`.")
+    return session._open
 
 
 def _plain(optimizer: Any) -> Optimizer:

@@ -101,10 +101,6 @@ class Terms:
                 terms += self._through_overwrite(output, place)
         return terms
 
-    def is_shared(self, place: Place, span: Span) -> bool:
-        """Did the call return this input, which several nodes then use? One of them may be a skip connection."""
-        return any(output.edge == place.edge for output in span.outputs) and len(self._graph.uses(place.edge)) > 1
-
     def _through_overwrite(self, place: Place, wanted: Place, own: bool = False) -> list[Term]:
         """The gradient that reaches the view at `place` through an in-place op, in the shape of `wanted`."""
         view = place.view
@@ -112,10 +108,11 @@ class Terms:
             return []
         node = self._overwrite(view)
         if node is not None and self._went_through(node, place, own):
-            if view.geometry is None or (wanted.view and wanted.view.geometry is None):
+            shape = wanted.view.geometry if wanted.view else None
+            if view.geometry is None or (wanted.view and shape is None):
                 raise UndeterminedError(OTHER_DTYPE)
             if wanted.view is None or wanted is place or self._went_through(node, wanted, own):
-                return [Term(node, 0, False, view.base_stride, view.geometry, wanted.view and wanted.view.geometry)]
+                return [Term(node, 0, False, view.base_stride, view.geometry, shape)]
         elif self._read_again(view):
             raise UndeterminedError(STALE_VIEW)
         return []

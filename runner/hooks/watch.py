@@ -57,7 +57,7 @@ class Watch:
         """Hooks are on within this block. However it ends, they come off and every row is written."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._writer.close)
-            stack.callback(lambda: self.calls.was_compiled and private.forget_compiled_code())
+            stack.callback(lambda: private.forget_compiled_code() if self.calls.was_compiled else None)
             private.forget_compiled_code()
             stack.enter_context(engine.listening(self.gradients.during_pass))
             stack.enter_context(self.parameters.installed())

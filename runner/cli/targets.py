@@ -1,0 +1,20 @@
+"""The `targets` command."""
+
+import argparse
+
+from runner.cli import terminal
+from runner.errors import RunnerError
+from runner.experiment.compose import compose
+from runner.trials.targets import survey
+
+
+def main(args: argparse.Namespace) -> int:
+    found = survey(compose(args.overrides, args.config_dir).config)
+    if args.json:
+        terminal.as_json(found)
+    else:
+        for name in ("modules", "ops", "parameters"):
+            terminal.table(name.capitalize(), [row | {"hooks": ", ".join(row["hooks"])} for row in found[name]])
+    if found["problems"]:
+        raise RunnerError("\n".join(found["problems"]))
+    return 0

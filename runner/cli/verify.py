@@ -1,0 +1,20 @@
+"""The `verify` command."""
+
+import argparse
+import dataclasses
+
+from runner.cli import terminal
+from runner.experiment.compose import compose
+from runner.trials.verify import verify
+
+
+def main(args: argparse.Namespace) -> int:
+    checks = [dataclasses.asdict(check) for check in verify(compose(args.overrides, args.config_dir).config)]
+    passed = all(check["result"] != "failed" for check in checks)
+    if args.json:
+        terminal.as_json({"passed": passed, "checks": checks})
+    else:
+        terminal.table("Checks", checks)
+        terminal.say()
+        terminal.say("No difference found." if passed else "Found a difference.", "green" if passed else "red")
+    return 0 if passed else 3

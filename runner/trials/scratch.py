@@ -1,0 +1,37 @@
+"""Build a config in this process alone, and watch it into a folder that is thrown away."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.experiment import settings
+from runner.experiment.setup import Setup
+from runner.hooks.ranks import Ranks
+from runner.hooks.spec import Spec
+from runner.hooks.watch import Watch
+from runner.trace.folder import Folder
+
+
+def build(config: dict[str, Any], specs: list[Spec], *, eager: bool = False) -> Setup:
+    checked = settings.check(config)
+    trainer = dataclasses.replace(checked.trainer, strategy="single")
+    trainer = dataclasses.replace(trainer, compile=None) if eager else trainer
+    return Setup(dataclasses.replace(checked, trainer=trainer, specs=specs), settings.find_device(config.get("device")))
+
+
+@contextlib.contextmanager
+def folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="hookrunner-") as name:
+        Folder.create(Path(name), {}).close("finished")
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def watching(setup: Setup, path: Path) -> Iterator[Watch]:
+    watch = setup.attach(path, Ranks(alone=True))
+    with watch.running():
+        yield watch
+        watch.end_step()

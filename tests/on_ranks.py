@@ -1,0 +1,85 @@
+"""Run under torchrun by test_distributed.py: many cases in one start, since starting is what costs."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.parallel import DistributedDataParallel
+
+import runner
+
+SPECS = [{"target": "**", "kind": ["output", "backward", "param", "param_grad", "update"]}]
+CHANGES = [
+    {"target": "0", "kind": "param_grad", "action": "clip", "max_norm": 0.01},
+    {"target": "2", "kind": "param_grad", "action": "noise", "std": 0.1, "stats": ["hist"]},
+    {"target": "2.bias", "kind": "update", "action": "zero"},
+    {"target": "0.bias", "kind": "update", "action": "scale", "factor": 3},
+]
+
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)), torch.randn(4, 3)  # 5 and 1 shard unevenly
+
+
+def train(network, x, optimizer, end_step):
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = network(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        end_step({"loss": loss})
+
+
+def wrap(model, strategy):
+    if strategy == "ddp":
+        return DistributedDataParallel(model)
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def weights(model):
+    return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+
+
+def attach_cases(rank):
+    for strategy in ("ddp", "fsdp"):
+        model, x = build()
+        x, network = x.chunk(2)[rank], wrap(model, strategy)
+        train(network, x, torch.optim.SGD(model.parameters(), 0.1), lambda metrics: None)
+        expected = weights(model)
+        for name, specs in (("read", SPECS), ("changed", CHANGES)):
+            model, _ = build()
+            network = wrap(model, strategy)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            with runner.attach(network, specs, f"{strategy}-{name}", optimizer=optimizer) as session:
+                train(network, x, optimizer, session.step)
+                if name == "read":
+                    torch.testing.assert_close(weights(model), expected, rtol=0, atol=0)
+            torch.save(weights(model), f"{strategy}-{name}-{rank}.pt")
+        model, _ = build()
+        with runner.attach(model, "param_grads", f"{strategy}-after") as session:
+            network = wrap(model, strategy)
+            network(x).square().mean().backward()
+            with CommDebugMode() as collectives:
+                session.step()
+        assert collectives.get_total_counts() <= 2  # one exchange: its size, then its content
+
+
+def main():
+    dist.init_process_group("gloo")
+    attach_cases(dist.get_rank())
+    for strategy in ("ddp", "fsdp"):
+        for name, more in (("watched", []), ("bare", ["hooks=none"])):
+            runner.run([*sys.argv[1:], *more, f"trainer.strategy={strategy}", f"hydra.run.dir={strategy}-{name}"])
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__" and "RANK" in os.environ:
+    main()

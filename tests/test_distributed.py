@@ -1,0 +1,154 @@
+"""Two real gloo processes on loopback, against one process."""
+
+import socket
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import on_ranks
+import runner
+from support import ROOT, TINY, assert_refused, assert_same_run, python, record, users
+
+# One test module's fixture is built once only if its tests share a worker.
+pytestmark = pytest.mark.xdist_group("ranks")
+STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+# 57 = 7 x 8 + 1 and 17 = 2 x 8 + 1, so in the last batch of each split one rank has no sample.
+UNEVEN = [
+    *TINY,
+    "dataset.samples=57",
+    "dataset.test_samples=17",
+    "trainer.epochs=2",
+    "trainer.accumulate=3",
+    "optimizer=sgd",
+]
+UNEVEN += ["trainer.clip_norm=0.5", "hooks=full"]
+LABELS = "+hooks.labels={kind:label,action:save,phase:eval}"
+
+
+def torchrun(*words, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
+    return python(
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        *address,
+        *words,
+        env={"GLOO_SOCKET_IFNAME": "lo"},
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    result = torchrun(ROOT / "tests/on_ranks.py", *UNEVEN, LABELS, cwd=folder)
+    assert result.status == 0, result.err
+    return folder
+
+
+def assert_same_parameter_rows(found, expected):
+    columns = [
+        "step",
+        "rank",
+        "target",
+        "module",
+        "kind",
+        "slot",
+        "shape",
+        "numel",
+        "norm",
+        "mean",
+        "std",
+        "min",
+        "max",
+        "ratio",
+    ]
+    found, expected = (runner.load(run, kind=["param", "param_grad", "update"])[columns] for run in (found, expected))
+    assert len(expected)
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-5, atol=1e-7)
+
+
+def alone(specs):
+    model, x = on_ranks.build()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with runner.attach(model, specs, "alone", optimizer=optimizer) as session:
+        on_ranks.train(model, x, optimizer, session.step)
+    return model, session.path
+
+
+@STRATEGIES
+@pytest.mark.parametrize(("name", "specs"), [("read", on_ranks.SPECS), ("changed", on_ranks.CHANGES)])
+def test_attach_on_a_wrapped_model(runs, strategy, name, specs):
+    (model, path), run = alone(specs), runs / f"{strategy}-{name}"
+    assert_same_parameter_rows(run, path)
+    assert list(runner.load_metrics(run).loss) == pytest.approx(list(runner.load_metrics(path).loss), rel=1e-5)
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(f"{run}-{rank}.pt"), list(model.parameters()))
+
+
+@STRATEGIES
+def test_activation_rows_carry_their_rank(runs, strategy):
+    model, x = on_ranks.build()
+    rows = runner.load(runs / f"{strategy}-read", target="0", stop=1).set_index(["kind", "rank"]).norm.sort_index()
+    for rank, half in enumerate(x.chunk(2)):
+        hidden = model[0](half)
+        (gradient,) = torch.autograd.grad(model[1:](hidden).square().mean(), hidden)
+        assert [rows["output", rank].item(), rows["grad_output", rank].item()] == pytest.approx(
+            [hidden.norm().item(), gradient.norm().item()]
+        )
+
+
+@STRATEGIES
+def test_wrapping_after_attaching(runs, strategy):
+    model, x = on_ranks.build()
+    model(x).square().mean().backward()
+    assert list(runner.load(runs / f"{strategy}-after").norm) == pytest.approx(
+        [p.grad.norm().item() for p in model.parameters()], rel=1e-5
+    )
+
+
+@STRATEGIES
+def test_the_built_in_loop_equals_one_process(runs, strategy):
+    single, run = runner.run([*UNEVEN, LABELS]), runs / f"{strategy}-watched"
+    assert_same_parameter_rows(run, single.path)
+    pd.testing.assert_frame_equal(
+        *(runner.load_metrics(each).drop(columns="run") for each in (run, single.path)), rtol=1e-5
+    )
+    labels = [
+        runner.load_tensor(each, runner.load(each, kind="label").query("epoch == 0")) for each in (run, single.path)
+    ]
+    assert sorted(labels[0].tolist()) == sorted(labels[1].tolist())
+    watched, bare = (
+        torch.load(next((runs / f"{strategy}-{n}/checkpoints").iterdir()))["model"] for n in ("watched", "bare")
+    )
+    torch.testing.assert_close(watched, bare, rtol=0, atol=0)
+
+
+@STRATEGIES
+def test_a_dead_rank_ends_the_job_and_the_run_resumes(cli, strategy):
+    options = users(
+        "Net",
+        "trainer.epochs=1",
+        "trainer.checkpoint_every=2",
+        "+model.fail_at=6",
+        "+model.how=die",
+        f"trainer.strategy={strategy}",
+    )
+    assert torchrun("-m", "runner", *options, "hydra.run.dir=run").status != 0
+    assert record("run")["status"] in ("failed", "interrupted")
+    assert set(pd.read_parquet("run/trace.parquet").query("step == 3")["rank"]) == {0, 1}
+    assert_refused(cli("resume", "run"), "torchrun")
+    Path("mended").touch()
+    Path("both.py").write_text(
+        "import sys, torch.distributed as dist\nfrom runner.cli.main import main\ndist.init_process_group('gloo')\n"
+        "status = main(['resume', 'run']) or main([*sys.argv[1:], 'hydra.run.dir=whole'])\ndist.destroy_process_group()\nexit(status)"
+    )
+    result = torchrun("both.py", *options)
+    assert result.status == 0, result.err
+    assert result.out.count("Run finished") == 2  # once for each run, not for each rank
+    assert_same_run("run", "whole")

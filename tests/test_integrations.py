@@ -1,0 +1,120 @@
+"""The callbacks, under the real Trainers, with accumulation and clipping."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import runner
+from support import record
+from watching import assert_untouched
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(does not have many workers|pin_memory|LeafSpec|GPU available)")
+X = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))  # 5 batches: an epoch's last step is short
+SPECS = ["param_grads", {"outputs": {"target": "fc", "kind": ["output", "grad_output"]}}]
+
+
+def plain_norms(layer, divide_by):
+    """The weight's gradient before clipping, at each step of two epochs."""
+    layer, norms = copy.deepcopy(layer), []
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    for rows in 2 * X.split(4):
+        optimizer.zero_grad()
+        for batch in rows.split(2):
+            (layer(batch).square().mean() / divide_by(rows)).backward()
+        norms.append(layer.weight.grad.norm().item())
+        nn.utils.clip_grad_norm_(layer.parameters(), 0.01)
+        optimizer.step()
+    return norms
+
+
+def assert_follows_the_trainer(path, norms, steps):
+    trace = runner.load(path)
+    assert list(trace.query("slot == 'weight'").norm) == pytest.approx(norms, rel=1e-5)
+    outputs = trace.query("kind == 'output' and phase == 'train'")
+    assert list(outputs.step) == steps == [0, 0, 1, 1, 2, 3, 3, 4, 4, 5]
+    assert list(outputs.micro) == [0, 1, 0, 1, 0] * 2 and list(outputs.epoch) == [0] * 5 + [1] * 5
+    assert (
+        list(trace.query("phase == 'eval'").step.unique())
+        == list(runner.load_metrics(path).query("phase == 'eval'").step)
+        == [2, 5]
+    )
+    assert (record(path)["status"], record(path)["steps"]) == ("finished", 6)
+
+
+def lightning_fit(fail_at=None):
+    import lightning
+
+    from runner.integrations.lightning import HookCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.steps.append(self.global_step)
+            loss = self.fc(batch).square().mean()
+            if self.global_step == fail_at:
+                raise ValueError("mine")
+            return loss
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.fc(batch).square().mean())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    model, loader = Module(), torch.utils.data.DataLoader(X, 2)
+    model.fc, model.steps = nn.Linear(3, 1), []
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.01, "accelerator": "cpu"}
+    trainer = lightning.Trainer(callbacks=[HookCallback(SPECS, "run")], **options, **quiet)
+    return model, lambda: trainer.fit(model, loader, loader)
+
+
+def test_lightning():
+    model, fit = lightning_fit()
+    norms, first_loss = plain_norms(model.fc, lambda rows: 2), model.fc(X[:4]).square().mean().item()
+    fit()
+    assert_follows_the_trainer("run", norms, model.steps)
+    assert runner.load_metrics("run").loss[0] == pytest.approx(first_loss)
+    assert_untouched(model.fc)
+
+
+def test_lightning_closes_the_trace_on_an_error():
+    model, fit = lightning_fit(fail_at=1)
+    with pytest.raises(ValueError, match="mine"):
+        fit()
+    assert (record("run")["status"], runner.load("run").step.max()) == ("failed", 1)
+    assert_untouched(model.fc)
+
+
+def test_transformers():
+    import transformers
+
+    from runner.integrations.transformers import HookCallback
+
+    class Model(nn.Module):
+        def forward(self, x, labels):
+            if self.training:
+                steps.append(trainer.state.global_step)
+            return {"loss": self.fc(x).square().mean()}
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *args):
+            return torch.utils.data.SequentialSampler(data)
+
+    model, steps, data = Model(), [], [{"x": row, "labels": 0} for row in X]
+    model.fc = nn.Linear(3, 1)
+    norms = plain_norms(model.fc, lambda rows: len(rows) // 2)
+    args = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=2, max_grad_norm=0.01,
+        optim="sgd", learning_rate=0.1, lr_scheduler_type="constant", eval_strategy="epoch", logging_steps=1,
+        save_strategy="no", report_to="none", use_cpu=True, disable_tqdm=True,
+    )  # fmt: skip
+    trainer = InOrder(
+        model, args, train_dataset=data, eval_dataset=data, callbacks=[callback := HookCallback(SPECS, "run")]
+    )
+    trainer.train()
+    assert_follows_the_trainer(callback.path, norms, steps)
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert list(runner.load_metrics("run").query("phase == 'train'").loss) == logged
+    assert_untouched(model)

@@ -1,0 +1,209 @@
+"""The parameter kinds: once a step, true, and right around each optimizer."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import runner
+from watching import Net, leaf, linear, save, scale, watched
+
+
+def sgd(model, lr=1.0, **options):
+    return torch.optim.SGD(model.parameters(), lr, **options)
+
+
+@pytest.mark.parametrize("target", ["**", "a.weight", "b.weight", ["a", "b"]])
+def test_a_tied_weight_is_changed_once_under_either_name(target):
+    model = Net(lambda self, x: self.a(x) + self.b(x), a=linear([1]), b=linear([1]))
+    model.b.weight = model.a.weight
+    with watched(model, scale(target, "param_grad", 0.5)) as seen:
+        model(torch.ones(1)).backward()
+    assert list(seen.trace.norm) == [model.a.weight.grad.item()] == [1]
+
+
+def test_micro_batches_are_summed_before_one_change():
+    model = linear([5])
+    optimizer = sgd(model)
+    with watched(model, scale(".", "param_grad", 0.5), save(".", ["param", "update"]), optimizer=optimizer) as seen:
+        for x in (3.0, -1.0):
+            model(torch.tensor([x])).backward()
+        optimizer.step()
+    assert list(zip(seen.trace.kind, seen.trace["mean"])) == [("param_grad", 1), ("param", 5), ("update", -1)]
+    assert seen.rows(kind="update").ratio.item() == 1 / 5
+    assert model.weight.item() == 4
+
+
+def test_grads_ready_reads_before_clipping():
+    model = linear([1])
+    optimizer = sgd(model)
+    with watched(model, save(".", "param_grad"), optimizer=optimizer, step=False) as seen:
+        for call_it in (True, False):
+            optimizer.zero_grad()
+            model(torch.tensor([8.0])).backward()
+            if call_it:
+                seen.session.grads_ready()
+            nn.utils.clip_grad_value_(model.parameters(), 2)
+            optimizer.step()
+            seen.session.step()
+    assert seen.values() == [[[8]], [[2]]]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("when", ["at the step", "ready", "unscaled and ready"])
+def test_the_loss_scale_is_removed(fused, when):
+    model = linear([2])
+    optimizer, scaler = sgd(model, fused=fused), torch.amp.GradScaler("cpu")
+    clip = {"target": ".", "kind": ["grad_input", "param_grad"], "action": "clip", "max_value": 1}
+    with watched(model, save(".", ["backward", "param_grad"]), clip, optimizer=optimizer, scaler=scaler) as seen:
+        scaler.scale(3 * model(x := leaf(1))).backward()
+        if when == "unscaled and ready":
+            scaler.unscale_(optimizer)
+        if when != "at the step":
+            seen.session.grads_ready()
+        scaler.step(optimizer)
+        scaler.update()
+    assert seen.values() == [[3], [6], [[3]]]
+    assert (model.weight.item(), x.grad.item()) == (1, 65536)
+    assert "step" not in vars(scaler)
+
+
+def test_the_step_that_overflows_is_recorded():
+    model = linear([2])
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    with watched(model, save(".", ["param_grad", "update"]), optimizer=optimizer, scaler=scaler, step=False) as seen:
+        for x in (1e38, 1.0):
+            scaler.scale(model(torch.tensor([x]))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            seen.session.step()
+    assert seen.values(kind="param_grad") == [[[float("inf")]], [[1]]]
+    assert list(seen.rows(kind="update").step) == [1]
+    assert "skipped" in seen.reasons()
+
+
+def test_a_sparse_gradient_counts_its_implicit_zeros_and_stays_sparse():
+    table = nn.Embedding(4, 1, sparse=True)
+    clip = {"target": ".", "kind": "param_grad", "action": "clip", "max_value": 1.5}
+    with watched(table, save(".", "param_grad", stats=["dead_frac"]), clip) as seen:
+        table(torch.tensor([1, 1, 2])).sum().backward()
+    row, dense = seen.trace.iloc[0], torch.tensor([0.0, 2, 1, 0])
+    assert [row.norm, row["std"], row.zero_frac, row.numel, row.dead_frac] == pytest.approx(
+        [5**0.5, dense.std().item(), 0.5, 4, 0.5]
+    )
+    assert table.weight.grad.is_sparse
+    assert table.weight.grad.to_dense().flatten().tolist() == [0, 1.5, 1, 0]
+
+
+def test_zeroing_the_update_freezes_despite_weight_decay():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    plain, before = copy.deepcopy(model), copy.deepcopy(model)
+    optimizers = [torch.optim.AdamW(each.parameters(), 0.1, weight_decay=0.5) for each in (model, plain)]
+    specs = [
+        {"target": "0", "kind": "update", "action": "zero"},
+        {"target": "1.weight", "kind": "update", "action": "zero", "units": [0]},
+    ]
+    with watched(model, *specs, optimizer=optimizers[0]):
+        for each, optimizer in zip((model, plain), optimizers):
+            each(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert torch.equal(model[0].weight, before[0].weight)
+    assert torch.equal(model[1].weight, torch.stack([before[1].weight[0], plain[1].weight[1]]))
+
+
+def test_changing_a_parameter_comes_before_its_update():
+    model = linear([5])
+    optimizer = sgd(model)
+    with watched(model, {"target": ".", "kind": "param", "action": "clip", "max_value": 3}, optimizer=optimizer):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    assert model.weight.item() == 2
+
+
+def test_param_is_from_before_the_step_even_if_attach_has_no_optimizer():
+    model = linear([5])
+    with watched(model, save(".", "param")) as seen:
+        model(torch.ones(1)).backward()
+        sgd(model).step()
+    assert seen.values() == [[[5]]]
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_gan_reads_each_model_at_its_own_optimizers_step(ready):
+    models = {"G": linear([2]), "D": linear([3])}
+    optimizers = {name: sgd(model, 0.0) for name, model in models.items()}
+    with watched(models, save("*", ["param_grad", "output"]), optimizer=list(optimizers.values()), step=False) as seen:
+        for z in (1.0, 10.0):
+            fake = models["G"](torch.tensor([z]))
+            for name, sample in (("D", fake.detach()), ("G", fake)):
+                optimizers[name].zero_grad()
+                models["D"](sample).backward()
+                if ready:
+                    seen.session.grads_ready()
+                optimizers[name].step()
+            seen.session.step()
+    rows = seen.rows(kind="param_grad")
+    assert list(zip(rows.step, rows.target, rows.norm)) == [(0, "D", 2), (0, "G", 3), (1, "D", 20), (1, "G", 30)]
+    assert list(seen.rows(kind="output", step=0).micro) == [0, 1, 2]
+
+
+def test_an_optimizer_with_a_closure():
+    def fit(*specs, factor=1):
+        model = linear([5])
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(torch.ones(1)).square().sum()
+            (factor * loss).backward()
+            return loss
+
+        with watched(model, *specs, optimizer=optimizer) as seen:
+            optimizer.step(closure)
+        return model.weight.item(), seen
+
+    weight, seen = fit(scale(".", "param_grad", 0.01))
+    assert list(seen.trace.norm) == pytest.approx([0.1])
+    assert weight == pytest.approx(fit(factor=0.01)[0])
+
+
+def test_frozen_parameters_are_named():
+    model = nn.Sequential(linear([1]).requires_grad_(False), linear([1]))
+    with watched(model, save("**", ["param_grad", "param"])) as seen:
+        model(torch.ones(1)).backward()
+    assert list(seen.rows(kind="param_grad").target) == ["1"]
+    assert list(seen.rows(kind="param").target) == ["0", "1"]
+    assert seen.reasons() == "0.weight: it is frozen (requires_grad is off)"
+
+
+@pytest.mark.parametrize("target", ["**", "0.weight"])
+def test_parametrized_weights_are_watched_without_being_computed(target):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3, bias=False)))
+
+    plain, model = build(), build()
+    plain(torch.ones(3)).sum().backward()
+    with watched(
+        model, save(target, "param_grad"), {"target": "**", "leaf": True, "type": "Linear", "kind": "output"}
+    ) as seen:
+        model(torch.ones(3)).sum().backward()
+    assert set(zip(seen.trace.target, seen.trace.module)) == {("0", "Linear")}
+    torch.testing.assert_close(seen.tensors(), [plain[0].parametrizations.weight.original.grad], rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)  # no extra power iteration
+
+
+def test_a_lazy_module_attaches_once_it_has_a_shape():
+    model = nn.LazyLinear(2)
+    with watched(model, {"target": ".", "type": "Linear", "kind": ["param", "param_grad", "output"]}) as seen:
+        seen.session.step()
+        model(torch.ones(3)).sum().backward()
+    assert list(zip(seen.trace.step, seen.trace["shape"])) == [(1, shape) for shape in ("2", "2x3", "2", "2x3", "2")]
+
+
+def test_update_without_an_optimizer_is_refused():
+    with pytest.raises(runner.RunnerError, match="Pass optimizer="):
+        runner.attach(linear([1]), "freeze", "run")

@@ -1,0 +1,102 @@
+"""The user's own model, dataset and loss, and other libraries' models from config alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import runner
+from support import assert_refused, users, users_data
+from user_code import Points
+
+
+def plain_loss(size=20):
+    torch.manual_seed(0)
+    x = Points(size).x
+    return F.cross_entropy(torch.nn.Linear(6, 10)(x), x.argmax(1)).item()
+
+
+def test_a_class_gets_only_its_arguments(cli):
+    assert runner.run(users("Net", "+model.width=5", "trainer.steps=1")).model.head.in_features == 5
+    assert_refused(cli(*users("Net", "+model.widht=5")), "model.widht", "Did you mean 'width'")
+    assert_refused(cli(*users("Nte")), "my has no 'Nte'", "Did you mean 'Net'")
+
+
+@pytest.mark.parametrize("dataset", ["Points", "Stream"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_sample_is_seen_once_an_epoch(dataset, workers):
+    spec = "+hooks.x={target:.,kind:input,action:save}"
+    options = [
+        f"loader.num_workers={workers}",
+        "trainer.epochs=2",
+        f"dataset.test._target_=my.{dataset}",
+        "+dataset.test.size=5",
+    ]
+    run = runner.run(users_data("Net", dataset, *options, spec))
+    trace = runner.load(run.path, kind="input")
+    for (_, phase), rows in trace.groupby(["epoch", "phase"]):
+        expected = Points(20 if phase == "train" else 5).x
+        assert sorted(runner.load_tensor(run.path, rows).tolist()) == sorted(expected.tolist())
+    assert trace.groupby(["epoch", "phase"]).ngroups == 4
+
+
+@pytest.mark.parametrize(
+    "options", [["+dataset.train.as_dict=true"], ["+dataset.train.as_dict=true", "loss=model"], ["loss=model"]]
+)
+def test_a_model_that_returns_its_own_loss(options):
+    run = runner.run(users_data("OwnLoss", "Points", "trainer.batch_size=20", "mode=backward", *options))
+    assert run.metrics["loss"] == pytest.approx(3 * plain_loss())
+
+
+@pytest.mark.parametrize(
+    ("loss", "factor"),
+    [
+        (["loss._target_=my.tripled"], 3),
+        (["loss._target_=my.tripled", "+loss.by=5"], 5),
+        (["loss._target_=torch.nn.CrossEntropyLoss", "+loss.reduction=sum"], 20),
+    ],
+)
+def test_a_loss_function_or_class(loss, factor):
+    model = ["model._target_=torch.nn.Linear", "+model.in_features=auto", "+model.out_features=10"]
+    run = runner.run(
+        users_data("Net", "Points", *model, "trainer.batch_size=20", "mode=backward", "loss=custom", *loss)
+    )
+    assert run.metrics["loss"] == pytest.approx(factor * plain_loss())
+
+
+def test_a_torchvision_model_from_config():
+    model = ["model=custom", "model._target_=torchvision.models.squeezenet1_1", "+model.num_classes=auto"]
+    data = [
+        "dataset=synthetic",
+        "dataset.shape=[3,32,32]",
+        "dataset.samples=4",
+        "dataset.test_samples=2",
+        "dataset.classes=3",
+    ]
+    run = runner.run([*model, *data, "trainer.steps=1"])
+    assert run.model.num_classes == 3
+    assert len(runner.load(run.path, kind="param_grad")) == len(list(run.model.parameters()))
+
+
+def test_a_hugging_face_model_from_config():
+    sizes = "n_layer:1,n_head:2,n_embd:8,vocab_size:auto,bos_token_id:0,eos_token_id:0"
+    model = [
+        "model=custom",
+        "model._target_=transformers.GPT2LMHeadModel",
+        f"+model.config={{_target_:transformers.GPT2Config,{sizes}}}",
+    ]
+    options = [
+        *model,
+        "dataset=synthetic",
+        "dataset.vocab_size=12",
+        "dataset.length=6",
+        "dataset.test_samples=8",
+        "mode=eval",
+        "device=cpu",
+    ]
+    ours = runner.run([*options, "+hooks.x={target:.,kind:[input,label],action:save}"])
+    ids, following = (runner.load_tensor(ours.path, row) for _, row in runner.load(ours.path).iterrows())
+    output = ours.model.eval()(ids, labels=ids)
+    assert ours.metrics["loss"] == pytest.approx(
+        F.cross_entropy(output.logits.flatten(0, 1), following.flatten()).item()
+    )
+    assert runner.run([*options, "loss=model"]).metrics == pytest.approx({"loss": output.loss.item()})
