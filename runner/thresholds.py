@@ -11,7 +11,7 @@ DEFAULTS: dict[str, dict[str, float]] = {
     "nonfinite": {"overflows": 20},
     "vanishing_gradient": {"ratio": 100},
     "exploding_gradient": {"ratio": 100, "growth": 100},
-    "dead_units": {"fraction": 0.5, "severe": 0.8, "output_fraction": 0.01, "firings": 3},
+    "dead_units": {"fraction": 0.5, "severe": 0.9, "output_fraction": 0.01, "firings": 3},
     "saturated_units": {"fraction": 0.5},
     "no_gradient": {"steps": 5},
     "not_updated": {},

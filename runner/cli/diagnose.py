@@ -1,7 +1,126 @@
-"""Findings in the terminal."""
+"""Findings in the terminal: the `diagnose` command, and the lines that end a run."""
 
+import argparse
+import shlex
+from typing import Any
+
+from runner.analysis import findings
+from runner.analysis.findings import Diagnosis, Finding
+from runner.cli import terminal
+from runner.errors import RunnerError
 from runner.trace import stored
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
+MOST_CLOSING = 3
+
+
+def main(args: argparse.Namespace) -> int:
+    runs = [stored.open_run(args.run)] if args.try_fixes else stored.open_runs(args.run)
+    found = [(run, findings.examine(run, args.overrides)) for run in runs]
+    content: dict[str, Any] = {
+        "findings": [row | {"run": run.name} for run, each in found for row in findings.rows_of(each)],
+        "unchecked": {rule: why for _, each in found for rule, why in each.unchecked.items()},
+    }
+    if not args.json:
+        for run, diagnosis in found:
+            _show(run, diagnosis, offer_trial=not args.try_fixes)
+        _show_unchecked(content["unchecked"])
+    status = 0
+    if args.try_fixes:
+        content["trials"], status = _try(*found[0], args)
+    if args.json:
+        terminal.as_json(content)
+    return status
 
 
 def closing_findings(run: stored.Run) -> None:
     """The findings that end a run's summary."""
+    terminal.say()
+    try:
+        diagnosis = findings.examine(run)
+    except Exception as error:  # the run itself is fine, and its summary must still come
+        reason = str(error) if isinstance(error, RunnerError) else f"{type(error).__name__}: {error}"
+        terminal.say(f"The run could not be diagnosed. {reason}", "yellow")
+        return
+    terminal.say("Findings" if diagnosis.findings else _nothing_found(diagnosis), "bold" * bool(diagnosis.findings))
+    for finding in diagnosis.findings[:MOST_CLOSING]:
+        _show_finding(finding)
+        if finding.symptoms:
+            terminal.say(f"  Symptoms: {', '.join(dict.fromkeys(each.rule for each in finding.symptoms))}")
+    if len(diagnosis.findings) > MOST_CLOSING:
+        terminal.say(f"And {len(diagnosis.findings) - MOST_CLOSING} more: {_command(run)}")
+    _offer_trial(run, diagnosis)
+    if diagnosis.unchecked:
+        terminal.say(f"Not checked: {terminal.some(diagnosis.unchecked, 3)}. For what to add: {_command(run)}", "dim")
+
+
+def _show(run: stored.Run, diagnosis: Diagnosis, offer_trial: bool) -> None:
+    if run.swept:
+        terminal.say(f"Job {run.name}  {terminal.pairs(run.swept)}", "bold")
+    if not diagnosis.findings:
+        terminal.say(_nothing_found(diagnosis))
+    for finding in diagnosis.findings:
+        _show_finding(finding)
+        for symptom in finding.symptoms:
+            terminal.say(f"  Symptom: {_headline(symptom)}. {symptom.evidence}", "dim")
+    if offer_trial:
+        _offer_trial(run, diagnosis)
+
+
+def _show_finding(finding: Finding) -> None:
+    terminal.say(f"{finding.severity}: {_headline(finding)}", _STYLES[finding.severity])
+    terminal.say(f"  {finding.evidence}")
+    terminal.say(f"  Fix: {finding.advice}")
+    if finding.overrides:
+        terminal.say(f"       {shlex.join(finding.overrides)}")
+
+
+def _show_unchecked(unchecked: dict[str, str]) -> None:
+    rules: dict[str, list[str]] = {}
+    for rule, why in unchecked.items():
+        rules.setdefault(why, []).append(rule)
+    if rules:
+        terminal.say()
+        terminal.say("Not checked", "bold")
+    for why, names in rules.items():
+        terminal.say(f"  {', '.join(names)}: {why}")
+
+
+def _headline(finding: Finding) -> str:
+    place = "" if finding.target == "." else f" at {finding.target}"
+    return f"{finding.rule}{place}, from step {finding.step}"
+
+
+def _nothing_found(diagnosis: Diagnosis) -> str:
+    return "No findings from the rules that had their data." if diagnosis.unchecked else "No findings."
+
+
+def _command(run: stored.Run, *options: str) -> str:
+    return terminal.command("diagnose", terminal.short(run.path), *options)
+
+
+def _offer_trial(run: stored.Run, diagnosis: Diagnosis) -> None:
+    if _fixes(diagnosis):
+        terminal.say(f"To measure what a fix gains: {_command(run, '--try')}")
+
+
+def _fixes(diagnosis: Diagnosis) -> list[tuple[str, ...]]:
+    """Of the causes only: their symptoms should go with them."""
+    return list(dict.fromkeys(finding.overrides for finding in diagnosis.findings if finding.overrides))
+
+
+def _try(run: stored.Run, diagnosis: Diagnosis, args: argparse.Namespace) -> tuple[list[dict[str, Any]], int]:
+    # Only here, since these import torch.
+    from runner.cli import trial as shown
+    from runner.experiment import launch
+    from runner.trials import trial
+
+    launch.config_of(run)
+    if not (fixes := _fixes(diagnosis)):
+        if not args.json:
+            terminal.say("There is no fix that config can express, so nothing to try.")
+        return [], 0
+    results = trial.compare(run, fixes, args.seeds, shown.announce)
+    for result in () if args.json else results:
+        shown.show(result)
+    return [shown.as_data(result) for result in results], shown.status_of(results)

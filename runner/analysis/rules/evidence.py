@@ -126,7 +126,7 @@ class Evidence:
         """Whether training reached a good fit, which makes a doubtful sign harmless."""
         loss, accuracy = self.curves.loss, self.curves.accuracy
         if len(accuracy):
-            return bool(ending(accuracy).mean() >= 0.9)
+            return bool(ending(accuracy).mean() >= 0.9 and not ending(loss).mean() > 1)
         return bool(len(loss) and 0 <= ending(loss).mean() <= 0.15 * self.first_loss)
 
     @property

@@ -9,6 +9,7 @@ from runner.analysis.rules.finding import Finding, Limits, MissingDataError, als
 from runner.analysis.rules.sample import GRADIENTS
 
 _SPEC = '{target: "**", has_params: true, kind: [grad_output, param_grad]}'
+_STARVING = ("dead_units", "input_scale", "saturated_units", "vanishing_gradient", "exploding_gradient", "update_ratio")
 _RESCALE = "Initialise the weights to keep the variance, or add normalisation or skip connections."
 
 
@@ -54,11 +55,8 @@ def no_gradient(evidence: Evidence, limits: Limits) -> list[Finding]:
         # Behind a layer that starts at zero, the gradient arrives only after the first updates.
         severity = "warning" if len(norms) >= limits["steps"] else "info"
         what = f"has a gradient of exactly zero from step {step} on"
-        found.append(_cut_off(evidence, zero, step, what, severity, ("dead_units", *_UPSTREAM)))
+        found.append(_cut_off(evidence, zero, step, what, severity, _STARVING))
     return found
-
-
-_UPSTREAM = ("input_scale", "saturated_units", "vanishing_gradient", "exploding_gradient", "update_ratio")
 
 
 def _cut_off(
@@ -106,7 +104,7 @@ def _across_depth(evidence: Evidence, rule: str, norms: pd.DataFrame, ratio: pd.
     if not lasts and ratio.iloc[0] <= limit:
         return []
     over = ratio.index[ratio > limit]
-    typical = norms.loc[over if lasts else over[:1]].median().dropna()
+    typical = norms.loc[over[0]].dropna()
     if len(typical) < 2:
         return []
     vanishes = rule == "vanishing_gradient"
@@ -114,7 +112,7 @@ def _across_depth(evidence: Evidence, rule: str, norms: pd.DataFrame, ratio: pd.
     whole = typical[last] / typical[first] if vanishes else typical[first] / typical[last]
     text = (
         f"The gradient's norm is {typical[last]:.2g} at {last} and {typical[first]:.2g} at {first}: "
-        f"{whole:,.3g} times {'smaller' if vanishes else 'larger'} across {len(typical)} layers."
+        f"{_factor(whole)} times {'smaller' if vanishes else 'larger'} across {len(typical)} layers."
     )
     target, advice, overrides = first, _RESCALE, fixes.initialisation(evidence)
     # The running maximum from the input's side passes over faint side branches.
@@ -122,7 +120,7 @@ def _across_depth(evidence: Evidence, rule: str, norms: pd.DataFrame, ratio: pd.
     if len(typical) > 2 and jumps.max() > max(0.6 * jumps.sum(), np.log(limit) / 2):
         target = jumps.idxmax()
         behind = typical.index[typical.index.get_loc(target) + 1]
-        text += f" A factor of {np.exp(jumps.max()):,.3g} lies between {behind} and {target}."
+        text += f" A factor of {_factor(np.exp(jumps.max()))} lies between {behind} and {target}."
         advice = f"Check the scale of the weights of {behind}, and of what lies between the two."
     if hook := evidence.hook_on(evidence.changes["target"].tolist(), GRADIENTS[:2], ("scale", "clip", "apply")):
         advice, overrides = f"The hook '{hook}' changes this gradient. Check it.", fixes.without_hook(evidence, hook)
@@ -133,6 +131,10 @@ def _across_depth(evidence: Evidence, rule: str, norms: pd.DataFrame, ratio: pd.
         harmless = harmless or ratio.iloc[0] < limit**2
     causes = ("input_scale", "saturated_units", "dead_units", "update_ratio")
     return [Finding(rule, "info" if harmless else "warning", target, int(over[0]), text, advice, overrides, (), causes)]
+
+
+def _factor(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e6 else f"{value:.1e}"
 
 
 def _over_time(evidence: Evidence, limit: float) -> list[Finding]:

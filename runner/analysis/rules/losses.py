@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from runner.analysis.rules import fixes
-from runner.analysis.rules.evidence import Evidence, ending, width_of
+from runner.analysis.rules.evidence import Evidence, ending, onset, width_of
 from runner.analysis.rules.finding import Finding, Limits, MissingDataError
 
 _WINDOW = 20  # the steps before a spike that set its baseline
@@ -21,7 +21,7 @@ def loss_spike(evidence: Evidence, limits: Limits) -> list[Finding]:
     if len(loss) < 2:
         return []
     sizes = evidence.batch_sizes
-    usual = sizes.median() if len(sizes) else 8
+    usual = sizes.median() if len(sizes) else 16
     batch = sizes.reindex(loss.index).fillna(usual) if len(evidence.result) else pd.Series(usual, loss.index)
     # Means over a few steps show a lasting rise that the noise of small batches hides.
     blocks = loss.groupby(loss.index[np.arange(len(loss)) // 8 * 8]).mean().iloc[: len(loss) // 8]
@@ -47,7 +47,7 @@ def _spikes(
     noise = peak.rolling(_WINDOW, min_periods=1).max().shift() - level
     jump, scale = peak - level, np.maximum(abs(evidence.first_loss), level.abs())
     # One hard sample can cost several times the initial loss, which a small batch does not average away.
-    least = scale * np.maximum(limits["rise"], 8 / batch)
+    least = scale * np.maximum(limits["rise"], 16 / batch)
     settled = np.arange(len(loss)) >= _WINDOW // 2
     spikes = (jump > limits["factor"] * noise) & (jump > least * np.where(settled, 1, 20))
     return pd.DataFrame({"before": level, "height": peak})[spikes]
@@ -59,10 +59,13 @@ def loss_stalled(evidence: Evidence, limits: Limits) -> list[Finding]:
     if steps < limits["steps"] or len(loss) < 5 or evidence.is_warming_up or evidence.has_learned:
         return []
     tail = loss.iloc[-max(len(loss) // 4, 2) :]
-    first, last = max(evidence.first_loss, loss.iloc[:5].median()), tail.mean()
+    # The first batch may have been an easy one. But a loss that blew up at once is no start to measure from.
+    first, last = evidence.first_loss, tail.mean()
+    first = max(first, min(loss.iloc[:5].median(), first + abs(first) / 10))
     expected = limits["improvement"] * min(1, steps / (4 * limits["steps"] or 1))  # less of a short run
     classes = width_of(evidence.result["shape"].iloc[0]) if len(evidence.result) and evidence.classifies else 0
-    at_chance = bool(classes) and abs(last / math.log(max(classes, 2)) - 1) < expected / 2
+    levels = np.array([loss.iloc[-2 * len(tail) : -len(tail)].median(), tail.median()])  # not just passing through
+    at_chance = bool(classes) and bool((abs(levels / math.log(max(classes, 2)) - 1) < expected / 2).all())
     if not first or (first - last > expected * abs(first) and not at_chance):
         return []
     text = f"In {steps:,} steps the loss went from {first:.4g} to {last:.4g}."
@@ -78,7 +81,8 @@ def loss_stalled(evidence: Evidence, limits: Limits) -> list[Finding]:
         overrides = fixes.learning_rate(evidence, 2e-3 / usual)
     # Trained weights may have nothing left to gain.
     severity = "info" if evidence.setting("weights") and not at_chance else "warning"
-    return [Finding("loss_stalled", severity, ".", int(loss.index[0]), text, advice, overrides, (), _IN_THE_NETWORK)]
+    step = onset(loss.rolling(9, min_periods=1, center=True).median() > first - abs(first) / 2)  # it may have relapsed
+    return [Finding("loss_stalled", severity, ".", step, text, advice, overrides, (), _IN_THE_NETWORK)]
 
 
 def overfit(evidence: Evidence, limits: Limits) -> list[Finding]:

@@ -36,7 +36,7 @@ def _first(evidence: Evidence, step: int, severity: str) -> Finding:
     rows = rows.assign(order=rows.groupby("rank").cumcount(), bad=(rows["nan_count"] > 0) | (rows["inf_count"] > 0))
     rows = rows[~_masks(rows)]
     # Rank 0 alone has rows for parameters, which shifts its count; and one rank's NaN reaches the others' gradients.
-    bad = rows[rows["bad"]].assign(backward=rows["kind"].isin([*sample.GRADIENTS, "update"]))
+    bad = rows.assign(backward=rows["kind"].isin([*sample.GRADIENTS, "update"]))[rows["bad"]]
     bad = bad.drop_duplicates("rank").sort_values(["backward", "order"])
     advice = "Guard logs, roots and divisions there, and check the data."
     if evidence.config and evidence.trains and evidence.setting("trainer.stop_on_nonfinite"):
@@ -69,9 +69,10 @@ def _first(evidence: Evidence, step: int, severity: str) -> Finding:
 
 
 def _masks(rows: pd.DataFrame) -> pd.Series:
-    """Rows whose only fault is -inf, and after which the next output is finite again."""
-    next_is_bad = rows["bad"].astype(float).where(rows["kind"] == "output").shift(-1).bfill()
-    return rows["bad"] & (rows["max"] < math.inf) & rows["kind"].isin(["input", "output"]) & (next_is_bad == 0)
+    """Rows whose only fault is -inf, and after which the outputs turn finite again."""
+    suspects = rows["bad"] & (rows["max"] < math.inf) & rows["kind"].isin(["input", "output"])
+    next_is_bad = rows["bad"].astype(float).where((rows["kind"] == "output") & ~suspects).bfill()
+    return suspects & (next_is_bad == 0)
 
 
 def _grew(before: pd.DataFrame) -> bool:

@@ -12,6 +12,7 @@ from runner.analysis.rules.sample import SITE
 
 RECTIFIERS = ("relu", "relu6", "clamp", "clamp_min")
 SQUASHERS = ("tanh", "sigmoid", "hardsigmoid", "lstm", "gru", "rnn", "lstmcell", "grucell", "rnncell")
+_SPEC = '{target: "**", op: [relu, tanh, sigmoid], kind: output, stats: [dead_frac, saturated_frac], every: 10}'
 _CAUSES = ("input_scale", "update_ratio", "exploding_gradient", "vanishing_gradient", "loss_spike")
 
 
@@ -34,7 +35,6 @@ class Activation:
 
 
 def dead_units(evidence: Evidence, limits: Limits) -> list[Finding]:
-    outputs = evidence.rows("output")
     rectifiers = [each for each in _activations(evidence, RECTIFIERS, "dead_frac") if each.rows["min"].min() == 0]
     found, hidden = [], []
     for each in rectifiers:
@@ -47,7 +47,7 @@ def dead_units(evidence: Evidence, limits: Limits) -> list[Finding]:
     if hidden:
         found.append(_dead_hidden(evidence, hidden, limits))
     if not found:
-        _check_recorded(evidence, outputs, "dead_frac", "relu")
+        _check_recorded(evidence, "dead_frac")
     return found
 
 
@@ -59,18 +59,21 @@ def saturated_units(evidence: Evidence, limits: Limits) -> list[Finding]:
         from_start = share.iloc[0] >= limits["fraction"]
         # A confident classifier's last sigmoid is meant to saturate.
         confident = each.is_last and not from_start and (evidence.has_learned or not len(evidence.curves.loss))
-        if bounded and late(share).median() >= limits["fraction"] and not confident:
+        if bounded and (from_start or late(share).median() >= limits["fraction"]) and not confident:
             pinned.append((each, share, from_start))
     if not pinned:
-        _check_recorded(evidence, evidence.rows("output"), "saturated_frac", "[tanh, sigmoid]")
+        _check_recorded(evidence, "saturated_frac")
         return []
     worst, share, from_start = max(pinned, key=lambda found: found[2])
-    text = f"{late(share).median():.0%} of the values of {worst.name} lie in its flat ends, where no gradient passes."
+    text = (
+        f"Values of {worst.name} lie in its flat ends, where no gradient passes: {share.iloc[0]:.0%} of them at "
+        f"first, and {late(share).median():.0%} in the second half of the run."
+    )
     text += also([each.place for each, _, _ in pinned if each.place != worst.place])
     advice = f"Shrink the weights or the input of {worst.layer or 'the layer before it'}, or normalise its output."
     overrides = fixes.initialisation(evidence) if from_start else fixes.learning_rate(evidence, 0.1)
     advice = advice if from_start else "Training drove them there. Lower the learning rate, or add normalisation."
-    severity = "info" if evidence.has_learned and not from_start else "warning"
+    severity = "info" if evidence.has_learned and (not from_start or evidence.setting("weights")) else "warning"
     step = int((share >= limits["fraction"]).idxmax())
     return [Finding("saturated_units", severity, worst.place, step, text, advice, overrides, causes=_CAUSES[:3])]
 
@@ -78,11 +81,12 @@ def saturated_units(evidence: Evidence, limits: Limits) -> list[Finding]:
 def _dead_outputs(evidence: Evidence, last: Activation, dead: pd.Series) -> Finding:
     units, share = width_of(last.rows["shape"].iloc[0]), late(dead).min()
     text = (
-        f"{round(share * units)} of the {units} output units are zero for every sample, at every check in the second "
-        f"half of the run. The cause is a ReLU on the logits, {last.name}: a class that is stuck below zero gets no "
-        "gradient, and cannot recover."
+        f"{round(share * units)} of the {units} output units are {_always_zero(dead)}. The cause is a ReLU on the "
+        f"logits: {last.name}. A class that is stuck below zero gets no gradient, and cannot recover."
     )
     advice = "Remove that ReLU: the loss expects raw logits."
+    if evidence.setting("trainer.compile") and not _bypass(evidence, last):
+        advice += " For a spec that bypasses it, diagnose a run with trainer.compile=false."
     severity = "error" if len(dead) > 1 else "warning"
     return Finding("dead_units", severity, last.place, onset(dead >= share), text, advice, _bypass(evidence, last))
 
@@ -93,22 +97,30 @@ def _dead_hidden(evidence: Evidence, hidden: list[tuple[Activation, pd.Series]],
     worst, dead = next(found for found in hidden if late(found[1]).min() >= 0.8 * most)
     share = late(dead).min()
     step = onset(dead >= limits["fraction"])
-    text = f"{share:.0%} of the units of {worst.name} are zero for every sample"
-    text += ", at every check in the second half of the run." if len(dead) > 1 else " of the one batch seen."
+    text = f"{share:.0%} of the units of {worst.name} are {_always_zero(dead)}."
     text += also([each.place for each, _ in hidden if each.place != worst.place])
     # Deep in a fresh network all samples look alike, so that up to half of the units are off by chance.
     born_dead = dead.iloc[0] >= limits["fraction"] + 2 * 0.5 / width_of(worst.rows["shape"].iloc[0]) ** 0.5
     if worst.is_last:
         advice, overrides = "Remove that ReLU from the output.", _bypass(evidence, worst)
-    elif born_dead:
+    elif dead.iloc[0] >= limits["fraction"]:
         advice = f"They were dead from the start. Check the bias and weights of {worst.layer or 'the layer before'}."
         overrides = fixes.initialisation(evidence)
     else:
         advice = "They died in training. Lower the learning rate, warm it up, or use a leaky ReLU."
         overrides = fixes.learning_rate(evidence, 0.1)
-    harmless = not born_dead and most < limits["severe"] and (evidence.has_learned or len(dead) < 2)
+    killed = share - dead.iloc[0] >= limits["fraction"] / 2 and not evidence.has_learned
+    harmless = not (born_dead or killed or most >= limits["severe"])
     severity = "error" if most == 1 else "info" if harmless else "warning"
     return Finding("dead_units", severity, worst.place, step, text, advice, overrides, causes=_CAUSES)
+
+
+def _always_zero(dead: pd.Series) -> str:
+    return (
+        "zero for whole batches, all through the second half of the run"
+        if len(dead) > 1
+        else "zero for the one batch seen"
+    )
 
 
 def _merely_sparse(rows: pd.DataFrame, firings: float) -> bool:
@@ -157,10 +169,10 @@ def _activations(evidence: Evidence, functions: tuple[str, ...], statistic: str)
             yield Activation(target, op, call, name, layer, index > last, rows.iloc[by_site[target, op, call, slot]])
 
 
-def _check_recorded(evidence: Evidence, outputs: pd.DataFrame, statistic: str, ops: str) -> None:
+def _check_recorded(evidence: Evidence, statistic: str) -> None:
+    outputs = evidence.rows("output")
     if outputs[statistic].isna().all():
-        spec = f'{{target: "**", op: {ops}, kind: output, stats: [{statistic}], every: 10}}'
-        raise needs(f"{statistic} of the activations", spec)
+        raise needs("the activations' dead_frac and saturated_frac", _SPEC)
     notes = [str(note.get("reason")) for note in evidence.run.record["notes"] if isinstance(note, dict)]
     names = set(outputs["module"].str.lower().unique())
     if any("cannot be right under torch.compile" in note for note in notes) and not names & {*RECTIFIERS, *SQUASHERS}:

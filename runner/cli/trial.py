@@ -1,0 +1,72 @@
+"""`trial`: the paired effect of some overrides, in the terminal."""
+
+import argparse
+import dataclasses
+import shlex
+from typing import Any
+
+from runner.cli import terminal
+from runner.trace import stored
+from runner.trials import effect, trial
+
+_STYLES = {"better": "bold green", "worse": "bold red", effect.UNCLEAR: "bold yellow"}
+
+
+def main(args: argparse.Namespace) -> int:
+    (result,) = trial.compare(stored.open_run(args.run), [args.overrides], args.seeds, announce)
+    if args.json:
+        terminal.as_json(as_data(result))
+    else:
+        show(result)
+    return status_of([result])
+
+
+def announce(what: str, number: int, total: int) -> None:
+    terminal.complain(f"Run {number} of {total}: {what}", "dim")
+
+
+def status_of(results: list[trial.Trial]) -> int:
+    """A run that fails in one arm is a result. A trial in which nothing finished has none."""
+    values = [value for each in results for pair in each.effect.pairs for value in (pair.baseline, pair.changed)]
+    return int(all(value is None for value in values))
+
+
+def as_data(result: trial.Trial) -> dict[str, Any]:
+    return {
+        "overrides": result.overrides,
+        **dataclasses.asdict(result.effect),
+        "notes": result.notes,
+        "path": result.path,
+    }
+
+
+def show(result: trial.Trial) -> None:
+    found = result.effect
+    rows = [
+        {
+            "seed": pair.seed,
+            "without": "failed" if pair.baseline is None else pair.baseline,
+            "with": "failed" if pair.changed is None else pair.changed,
+            "difference": None if pair.baseline is None or pair.changed is None else pair.changed - pair.baseline,
+        }
+        for pair in found.pairs
+    ]
+    terminal.table(f"Trial of {shlex.join(result.overrides)}: {found.metric}", rows)
+    terminal.say()
+    terminal.say(f"{found.verdict.capitalize()}: {_measured(found)}", _STYLES[found.verdict])
+    for note in result.notes:
+        terminal.say(note, "yellow")
+    terminal.say(f"The runs are in {terminal.short(result.path)}")
+
+
+def _measured(found: effect.Effect) -> str:
+    if found.difference is None:
+        without = sum(pair.baseline is not None for pair in found.pairs)
+        with_it = sum(pair.changed is not None for pair in found.pairs)
+        return f"{with_it} of {len(found.pairs)} runs finished with the change, and {without} without it."
+    change = f"{found.metric} {found.baseline:.4g} -> {found.changed:.4g}, a difference of {found.difference:+.3g}"
+    if found.interval is None:
+        return f"{change}, in the only pair that finished."
+    whole = sum(pair.baseline is not None and pair.changed is not None for pair in found.pairs)
+    low, high = found.interval
+    return f"{change} ({effect.CONFIDENCE:.0%} interval {low:+.3g} to {high:+.3g}, {whole} paired seeds)."
