@@ -42,7 +42,9 @@ class Numbering:
 
 def layer_name(key: dict[str, Any]) -> str:
     """`fc1`, `block op relu`, or `relu call 1`."""
-    return f"{key['target']}{' op ' if key['op'] else ''}{key['op']}" + (f" call {key['call']}" if key["call"] else "")
+    name = key["target"] if key["target"] != "." else "" if key["op"] else "(model)"
+    words = [name, key["op"] and f"op {key['op']}", key["call"] and f"call {key['call']}"]
+    return " ".join(filter(None, words))
 
 
 def tensor_name(key: dict[str, Any]) -> str:
