@@ -10,7 +10,7 @@ from runner.errors import RunnerError
 DEFAULTS: dict[str, dict[str, float]] = {
     "nonfinite": {"overflows": 20},
     "vanishing_gradient": {"ratio": 100},
-    "exploding_gradient": {"ratio": 100, "growth": 100},
+    "exploding_gradient": {"ratio": 100, "growth": 100, "norm": 1e4},
     "dead_units": {"fraction": 0.5, "severe": 0.9, "output_fraction": 0.01, "firings": 3},
     "saturated_units": {"fraction": 0.5},
     "no_gradient": {"steps": 5},

@@ -151,10 +151,10 @@ def onset(holds: pd.Series) -> int:
     return int(since[0] if len(since) else holds.idxmax())
 
 
-def width_of(shape: str) -> int:
+def width_of(shape: str, channels_first: bool = False) -> int:
     """The number of units of an activation: channels for images, else the last dimension."""
     sizes = [int(size) if size.isdecimal() and len(size) < 19 else 1 for size in shape.split("x")]
-    return max(1, sizes[1] if len(sizes) > 3 else sizes[-1] if len(sizes) > 1 else 1)
+    return max(1, sizes[1] if len(sizes) > 3 - channels_first else sizes[-1] if len(sizes) > 1 else 1)
 
 
 def _one_per_tensor(rows: pd.DataFrame) -> pd.DataFrame:

@@ -28,7 +28,7 @@ def exploding_gradient(evidence: Evidence, limits: Limits) -> list[Finding]:
     ratio = (norms.iloc[:, :ends].median(axis=1) / norms.iloc[:, -ends:].max(axis=1)).dropna()
     in_depth = _across_depth(evidence, "exploding_gradient", norms, ratio, limits["ratio"])
     from_the_start = [each for each in in_depth if each.severity != "info" and each.step == ratio.index[0]]
-    return from_the_start or _over_time(evidence, limits["growth"]) or in_depth
+    return from_the_start or _within(evidence, limits["norm"]) or _over_time(evidence, limits["growth"]) or in_depth
 
 
 def no_gradient(evidence: Evidence, limits: Limits) -> list[Finding]:
@@ -135,6 +135,27 @@ def _across_depth(evidence: Evidence, rule: str, norms: pd.DataFrame, ratio: pd.
 
 def _factor(value: float) -> str:
     return f"{value:,.0f}" if value < 1e6 else f"{value:.1e}"
+
+
+def _within(evidence: Evidence, limit: float) -> list[Finding]:
+    """Growth inside one module, as through a recurrent layer's time steps, shows only in the size of the gradients."""
+    norms, arriving = _norms(evidence.rows("param_grad")), _norms(evidence.rows("grad_output"))
+    last = [name for name in evidence.layers if name in arriving][-1:]
+    if norms.empty or not last:
+        return []
+    step, first = int(norms.index[0]), norms.iloc[0]
+    given = arriving[last[0]].get(step, np.nan)  # large if the loss is a sum, or its targets are large
+    if not (first.max() > limit and first.max() > 10 * limit * given):
+        return []
+    outputs = evidence.forward
+    swollen = outputs["target"][(outputs["std"] > limit**0.5) & outputs["target"].isin(first.index)]
+    target = swollen.iloc[0] if len(swollen) else first.idxmax()
+    text = (
+        f"The gradient has norm {given:.2g} at the model's output, but {first[target]:.2g} at the weights of {target}."
+    )
+    advice = "Start its weights smaller, or orthogonal if it is recurrent, and clip the gradient."
+    overrides, causes = fixes.setting(evidence, "trainer.clip_norm", 1), ("input_scale", "saturated_units")
+    return [Finding("exploding_gradient", "warning", target, step, text, advice, overrides, causes=causes)]
 
 
 def _over_time(evidence: Evidence, limit: float) -> list[Finding]:

@@ -61,7 +61,7 @@ def loss_stalled(evidence: Evidence, limits: Limits) -> list[Finding]:
     tail = loss.iloc[-max(len(loss) // 4, 2) :]
     # The first batch may have been an easy one. But a loss that blew up at once is no start to measure from.
     first, last = evidence.first_loss, tail.mean()
-    first = max(first, min(loss.iloc[:5].median(), first + abs(first) / 10))
+    first = next_few if 0 < (next_few := loss.iloc[:5].median()) - first < abs(first) else first
     expected = limits["improvement"] * min(1, steps / (4 * limits["steps"] or 1))  # less of a short run
     classes = width_of(evidence.result["shape"].iloc[0]) if len(evidence.result) and evidence.classifies else 0
     levels = np.array([loss.iloc[-2 * len(tail) : -len(tail)].median(), tail.median()])  # not just passing through

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import pandas as pd
 
 from runner.analysis.rules import fixes
-from runner.analysis.rules.evidence import Evidence, late, onset, width_of
+from runner.analysis.rules.evidence import Evidence, ending, late, onset, width_of
 from runner.analysis.rules.finding import Finding, Limits, MissingDataError, also, needs
 from runner.analysis.rules.sample import SITE
 
 RECTIFIERS = ("relu", "relu6", "clamp", "clamp_min")
 SQUASHERS = ("tanh", "sigmoid", "hardsigmoid", "lstm", "gru", "rnn", "lstmcell", "grucell", "rnncell")
 _SPEC = '{target: "**", op: [relu, tanh, sigmoid], kind: output, stats: [dead_frac, saturated_frac], every: 10}'
+_RAW_LOGITS = "Remove that ReLU: the loss expects raw logits."
 _CAUSES = ("input_scale", "update_ratio", "exploding_gradient", "vanishing_gradient", "loss_spike")
 
 
@@ -23,9 +24,11 @@ class Activation:
     target: str
     op: str
     call: int
+    function: str  # the op, or the class in lower case
     name: str  # in words
     layer: str  # the layer that feeds it
     is_last: bool  # no layer follows
+    units: int
     rows: pd.DataFrame
 
     @property
@@ -39,10 +42,13 @@ def dead_units(evidence: Evidence, limits: Limits) -> list[Finding]:
     found, hidden = [], []
     for each in rectifiers:
         dead = each.rows["dead_frac"].groupby(level=0).min()
-        share = late(dead).min()
+        share = _last_checks(dead).min()
         if each.is_last and evidence.classifies and share > 0 and share >= limits["output_fraction"]:
             found.append(_dead_outputs(evidence, each, dead))
-        elif share > 0 and share >= limits["fraction"] and not _merely_sparse(each.rows, limits["firings"]):
+        elif each.is_last and evidence.classifies and not share and each.function == "relu":
+            text = f"No output unit has died, but a ReLU on the logits can kill whole classes: {each.name}."
+            found.append(Finding("dead_units", "info", each.place, 0, text, _RAW_LOGITS, _bypass(evidence, each)))
+        elif share > 0 and share >= limits["fraction"] and not _merely_sparse(each, limits["firings"]):
             hidden.append((each, dead))
     if hidden:
         found.append(_dead_hidden(evidence, hidden, limits))
@@ -58,7 +64,9 @@ def saturated_units(evidence: Evidence, limits: Limits) -> list[Finding]:
         bounded = max(each.rows["max"].max(), -each.rows["min"].min()) <= 1  # an LSTM's cell state is not
         from_start = share.iloc[0] >= limits["fraction"]
         # A confident classifier's last sigmoid is meant to saturate.
-        confident = each.is_last and not from_start and (evidence.has_learned or not len(evidence.curves.loss))
+        confident = (
+            each.is_last and not from_start and not ending(evidence.curves.loss).mean() > 0.8 * evidence.first_loss
+        )
         if bounded and (from_start or late(share).median() >= limits["fraction"]) and not confident:
             pinned.append((each, share, from_start))
     if not pinned:
@@ -79,12 +87,12 @@ def saturated_units(evidence: Evidence, limits: Limits) -> list[Finding]:
 
 
 def _dead_outputs(evidence: Evidence, last: Activation, dead: pd.Series) -> Finding:
-    units, share = width_of(last.rows["shape"].iloc[0]), late(dead).min()
+    units, share = last.units, _last_checks(dead).min()
     text = (
         f"{round(share * units)} of the {units} output units are {_always_zero(dead)}. The cause is a ReLU on the "
         f"logits: {last.name}. A class that is stuck below zero gets no gradient, and cannot recover."
     )
-    advice = "Remove that ReLU: the loss expects raw logits."
+    advice = _RAW_LOGITS
     if evidence.setting("trainer.compile") and not _bypass(evidence, last):
         advice += " For a spec that bypasses it, diagnose a run with trainer.compile=false."
     severity = "error" if len(dead) > 1 else "warning"
@@ -93,14 +101,16 @@ def _dead_outputs(evidence: Evidence, last: Activation, dead: pd.Series) -> Find
 
 def _dead_hidden(evidence: Evidence, hidden: list[tuple[Activation, pd.Series]], limits: Limits) -> Finding:
     # A layer that is dead starves those behind it, so the first of the worst is the one to look at.
-    most = max(late(dead).min() for _, dead in hidden)
-    worst, dead = next(found for found in hidden if late(found[1]).min() >= 0.8 * most)
-    share = late(dead).min()
+    most = max(_last_checks(dead).min() for _, dead in hidden)
+    worst, dead = next(found for found in hidden if _last_checks(found[1]).min() >= 0.8 * most)
+    share = _last_checks(dead).min()
     step = onset(dead >= limits["fraction"])
     text = f"{share:.0%} of the units of {worst.name} are {_always_zero(dead)}."
     text += also([each.place for each, _ in hidden if each.place != worst.place])
-    # Deep in a fresh network all samples look alike, so that up to half of the units are off by chance.
-    born_dead = dead.iloc[0] >= limits["fraction"] + 2 * 0.5 / width_of(worst.rows["shape"].iloc[0]) ** 0.5
+    # Deep in a fresh network all samples look alike, so that half of the units are off by chance. But then half of
+    # the values are zero too, give or take the spread of that many coin tosses; a fault makes it more.
+    chance = 0.5 + max(2.5 * 0.5 / worst.units**0.5, 0.1)
+    born_dead = dead.iloc[0] >= limits["fraction"] and worst.rows["zero_frac"].iloc[0] > chance
     if worst.is_last:
         advice, overrides = "Remove that ReLU from the output.", _bypass(evidence, worst)
     elif dead.iloc[0] >= limits["fraction"]:
@@ -115,21 +125,23 @@ def _dead_hidden(evidence: Evidence, hidden: list[tuple[Activation, pd.Series]],
     return Finding("dead_units", severity, worst.place, step, text, advice, overrides, causes=_CAUSES)
 
 
+def _last_checks(dead: pd.Series) -> pd.Series:
+    """The last quarter of the checks; or three, as far as the second half of the run has that many."""
+    return late(dead).iloc[-max(len(dead) // 4, 3) :]
+
+
 def _always_zero(dead: pd.Series) -> str:
-    return (
-        "zero for whole batches, all through the second half of the run"
-        if len(dead) > 1
-        else "zero for the one batch seen"
-    )
+    checks = len(_last_checks(dead))
+    return "zero for the whole batch" + (f" at each of the last {checks} checks" if checks > 1 else "")
 
 
-def _merely_sparse(rows: pd.DataFrame, firings: float) -> bool:
+def _merely_sparse(activation: Activation, firings: float) -> bool:
     """If even the units that fire do so only once or twice in a batch, the silent ones may fire in the next."""
-    rows = late(rows)
+    rows = late(activation.rows)
     alive = rows[rows["dead_frac"] < 1]
     if len(alive) <= len(rows) / 2:
         return False
-    units = alive["shape"].map(width_of) * (1 - alive["dead_frac"])
+    units = activation.units * (1 - alive["dead_frac"])
     return bool(((1 - alive["zero_frac"]) * alive["numel"] / units).median() < firings)
 
 
@@ -154,9 +166,10 @@ def _activations(evidence: Evidence, functions: tuple[str, ...], statistic: str)
     layers = set(evidence.layers) - {"."}
     last = max((i for i, call in enumerate(calls) if call[0] in layers and not call[1]), default=len(calls))
     modules = {call[0] for call in calls if not call[1] and call[4].lower() in functions}
-    layer, ends_in_one = "", False
+    layer, layer_class, ends_in_one = "", "", False
     for index, (target, op, call, slot, module) in enumerate(calls):
-        layer = target if target in layers and not op else layer
+        if target in layers and not op:
+            layer, layer_class = target, module
         # Compiled code hides its functions, but a ReLU at its very end shows in the model's output.
         is_hidden = target == "." and not op and statistic == "dead_frac" and index > last and not ends_in_one
         is_match = op in functions and target not in modules if op else module.lower() in functions
@@ -166,7 +179,9 @@ def _activations(evidence: Evidence, functions: tuple[str, ...], statistic: str)
             name = f"{op} (call {call} in {owner})" if op else f"{target} (call {call})" if call else owner
             name = "the model's output" if is_hidden and not is_match else name
             name += f" after {layer}" if layer and layer != target else ""
-            yield Activation(target, op, call, name, layer, index > last, rows.iloc[by_site[target, op, call, slot]])
+            own = rows.iloc[by_site[target, op, call, slot]]
+            units = width_of(own["shape"].iloc[0], channels_first=layer_class.endswith("1d"))
+            yield Activation(target, op, call, op or module.lower(), name, layer, index > last, units, own)
 
 
 def _check_recorded(evidence: Evidence, statistic: str) -> None:

@@ -95,7 +95,9 @@ def _too_large(evidence: Evidence, rows: pd.DataFrame, high: float) -> list[Find
         f"{ratio.median():.2g}; about 0.001 is healthy.{also([name for name in layers if name != target])}"
     )
     overrides = fixes.learning_rate(evidence, max(3 * _GOOD_PEAK / ratio[step], 1e-6))
-    severity = "info" if evidence.has_learned and not len(lasting) and ratio.max() < 100 * high else "warning"
+    # The first layer of a deep normalised network takes one such step and is none the worse for it.
+    passing = evidence.has_learned or len(layers) < ratios.shape[1] / 4
+    severity = "info" if passing and not len(lasting) and ratio.max() < 100 * high else "warning"
     causes = ("input_scale", "exploding_gradient")
     return [Finding("update_ratio", severity, target, step, text, "Lower the learning rate.", overrides, (), causes)]
 
