@@ -92,7 +92,8 @@ class _Tensors:
 
     def _difference(self, columns: list[str], **rows: pd.Series) -> dict[str, Any]:
         row = next(iter(rows.values()))
-        found = {name: int(row[name]) for name in ("step", "rank", "micro")} | self.numbering.keys[row["tensor"]]
+        found: dict[str, Any] = {name: int(row[name]) for name in ("step", "rank", "micro")}
+        found |= self.numbering.keys[row["tensor"]]
         shown = ["seq", "hook", "action", "amount", *pairing.FORM, *pairing.STATISTICS]
         for side in SIDES:
             found[side] = rows[side][shown].to_dict() if side in rows else None

@@ -18,6 +18,8 @@ class Numbering:
         self.columns = list(columns)
         self.keys: list[dict[str, Any]] = []  # by number
         self._numbers: dict[tuple[Any, ...], int] = {}
+        self._examples: pa.Table | None = None
+        self._latest: NDArray[np.int64] = np.empty(0, np.int64)
 
     def of(self, part: pa.Table) -> NDArray[np.int64]:
         """The number of each row."""
@@ -30,8 +32,10 @@ class Numbering:
         # Codes count up as they first appear, so each rise of their running maximum is a first row.
         firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
         examples = part.select(self.columns).take(firsts)
-        numbers = [self._number(key) for key in zip(*(column.to_pylist() for column in examples.columns))]
-        return np.array(numbers, np.int64)[codes]
+        if self._examples is None or not examples.equals(self._examples):  # most parts repeat the one before
+            keys = zip(*(column.to_pylist() for column in examples.columns))
+            self._examples, self._latest = examples, np.array([self._number(key) for key in keys], np.int64)
+        return self._latest[codes]
 
     def _number(self, key: tuple[Any, ...]) -> int:
         if key not in self._numbers:

@@ -1,18 +1,8 @@
 // What every panel shares. A name from a run reaches the page through `element`, and Plotly through `plain`.
 "use strict";
 
-const COLOURS = [
-  "#2f62d9",
-  "#e8830c",
-  "#14996b",
-  "#9b51e0",
-  "#00a3c4",
-  "#8c6239",
-  "#e0569b",
-  "#76840f",
-  "#475467",
-  "#d4b106",
-];
+const COLOURS = `#2f62d9 #e8830c #14996b #9b51e0 #00a3c4 #8c6239 #e0569b #76840f #475467 #d4b106
+  #8fb0f5 #f5b97a #7fd3ae #c9a3f0 #16307a #8a1c1c #0b5238 #f2a3c8 #a9b3c1 #511f85`.split(/\s+/);
 const NONFINITE = "#f01e2c",
   CHANGED = "#ff5ce1",
   ZERO = "#c3c9d4",

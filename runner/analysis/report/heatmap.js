@@ -155,11 +155,7 @@ async function drawHeatmap(node, run, panel, tensors, { isLog, height, onSelect 
     height: height + 62,
     margin: { l: namesWidth(tensors) + 14, r: 66, t: 22, b: 40 },
     xaxis: { ...stepAxis(run.steps), range: [-0.5, run.steps - 0.5], showgrid: false },
-    yaxis: {
-      range: [tensors.length - 0.5, -0.5],
-      showgrid: false,
-      ...rowTicks(tensors, 0, tensors.length, height),
-    },
+    yaxis: { range: [tensors.length - 0.5, -0.5], showgrid: false, ...rowTicks(tensors, 0, tensors.length, height) },
   });
   node.on("plotly_relayout", (change) => {
     if (!Object.keys(change).some((key) => /^yaxis\.(auto)?range/.test(key))) return;

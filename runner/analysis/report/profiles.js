@@ -50,12 +50,19 @@ function drawProfiles({ runs, groups }, atEnd) {
         Object.assign(trace, { text: trace.x.map((place) => plain(names[place])), hoverinfo: "y+text+name" });
       const tickvals = range(names.length).filter((place) => place % Math.ceil(names.length / 16) === 0);
       const xaxis = {
-        title: null, automargin: true,
+        title: null,
+        automargin: true,
+        ticklabeloverflow: "allow",
         tickangle: -35,
         tickvals,
         ticktext: tickvals.map((place) => plain(shorten(names[place]))),
       };
-      return draw(node, traces, { height: 290, xaxis, yaxis: valueAxis(traces) });
+      return draw(node, traces, {
+        height: 290,
+        margin: { l: 90, r: 10, t: 10, b: 40 },
+        xaxis,
+        yaxis: valueAxis(traces),
+      });
     }),
   );
 }
