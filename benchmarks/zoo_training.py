@@ -81,8 +81,8 @@ class ConvNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.conv2(self.conv1(x).relu_()).relu_(), 2)
-        x = self.head(F.relu(self.fc(self.between(x.flatten(1))), inplace=True))
-        return x
+        result: Tensor = self.head(F.relu(self.fc(self.between(x.flatten(1))), inplace=True))
+        return result
 
 
 class Residual(nn.Module):
@@ -95,8 +95,8 @@ class Residual(nn.Module):
         nn.init.zeros_(self.norm2.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.relu(x + self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x))))))
-        return x
+        result: Tensor = self.relu(x + self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x))))))
+        return result
 
 
 def resnet() -> nn.Module:
@@ -118,8 +118,8 @@ class Transformer(nn.Module):
         x = self.embed(ids) + self.positions
         for block in self.blocks:
             x = block(x, nn.Transformer.generate_square_subsequent_mask(12), is_causal=True)
-        x = self.head(self.norm(x))
-        return x
+        result: Tensor = self.head(self.norm(x))
+        return result
 
 
 class Recurrent(nn.Module):
@@ -130,8 +130,8 @@ class Recurrent(nn.Module):
         self.rnn, self.head = kind(8, 32, batch_first=True), nn.Linear(32, 10)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.head(self.rnn(x[:, 0])[0][:, -1])
-        return x
+        result: Tensor = self.head(self.rnn(x[:, 0])[0][:, -1])
+        return result
 
 
 def adam(lr: float = 3e-3, **options: Any) -> Callable[[Any], torch.optim.Optimizer]:

@@ -1,0 +1,257 @@
+"""The rules, on real trainings with a known fault or none."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support import LATEST, ROOT, TINY, assert_refused, finish, python, start
+from torch import nn
+
+import runner
+from benchmarks import zoo_cases
+from benchmarks.zoo_training import Apply, Training, mlp
+from runner.analysis import findings
+from runner.analysis.rules import curves, sample
+from runner.cli.diagnose import closing_findings
+from runner.experiment import datasets
+from runner.thresholds import DEFAULTS
+from runner.trace import stored
+
+# One for each rule, with the steps that it takes to show.
+FAULTS = {
+    **dict.fromkeys(("negative_bias", "deep_sigmoid", "large_weights", "saturated_tanh", "detached"), 22),
+    **dict.fromkeys(("left_out_of_optimizer", "rate_too_low", "raw_pixels", "root_of_zero"), 22),
+    **{"corrupt_batch": 110, "labels_shuffled": 100, "few_noisy_labels": 250},
+}
+
+
+def alarms(path):
+    found = runner.diagnose(path)
+    return found[found["severity"] != "info"]
+
+
+def train(model, steps, hooks="health", inputs=lambda step: torch.randn(32, 64)):
+    """Plain SGD on a task that can be learned."""
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    with runner.attach(model, hooks, "run", optimizer=sgd) as session:
+        for step in range(steps):
+            x = inputs(step)
+            sgd.zero_grad()
+            loss = nn.functional.cross_entropy(model(x), x[:, :10].argmax(1))
+            loss.backward()
+            sgd.step()
+            session.step({"loss": loss})
+    return session.path
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_the_first_finding_at_its_layer(name):
+    fault = zoo_cases.FAULTS[name]
+    dataclasses.replace(fault.train, steps=FAULTS[name])(Path("run"), 7)
+    first = alarms("run").iloc[0]
+    assert first["rule"] == fault.rule
+    assert first["target"] in (fault.layers or [first["target"]])
+
+
+def test_every_rule_is_tested_and_documented():
+    assert {zoo_cases.FAULTS[name].rule for name in FAULTS} == set(findings.RULES) == set(DEFAULTS)
+    rows = {
+        line.split("`")[1]: line for line in (ROOT / "docs/diagnose.md").read_text().splitlines() if line[:3] == "| `"
+    }
+    for rule, limits in DEFAULTS.items():
+        assert {name: float(value) for name, value in re.findall(r"`(\w+)=([\d.e-]+)`", rows[rule])} == limits
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("name", ["mlp_zero_head", "mlp_sparse_relu", "mlp_float16", "fine_tuning", "transformer"])
+def test_a_healthy_run_gets_no_warning(name):
+    dataclasses.replace(zoo_cases.HEALTHY[name], steps=45)(Path("run"), 7)
+    assert alarms("run").empty
+    rows = runner.load("run")
+    if name == "mlp_float16":  # it did come close
+        assert rows["inf_count"].any()
+    if name == "mlp_sparse_relu":
+        assert rows["dead_frac"][rows["target"] == "act0"].median() > 0.5
+
+
+def test_dead_logits_counts_the_classes_that_plain_pytorch_finds_dead(cli):
+    run = runner.run(["experiment=dead_logits", "device=cpu", "trainer.epochs=4"])
+    with torch.no_grad():
+        images = datasets.digits()[0][0]
+        dead = int((run.model(images).amax(0) == 0).sum())
+    (finding,) = findings.examine(stored.open_run(run.path)).findings
+    assert (finding.rule, finding.target) == ("dead_units", "fc2")
+    assert finding.evidence.startswith(f"{dead} of the 10 output units")
+    assert finding.overrides == ('+hooks.no_relu={target:".",op:relu,call:3,action:bypass}',)
+    assert finding.overrides[0] in cli("show").out
+
+
+def test_the_gradient_ratio_is_that_of_autograd():
+    model = mlp(6, nn.Sigmoid)
+    x = torch.randn(32, 64)
+    first = model[:2](x)
+    logits = model[2:](first)
+    ends = torch.autograd.grad(nn.functional.cross_entropy(logits, x[:, :10].argmax(1)), [first, logits])
+    found = runner.diagnose(train(model, 1, "backward_norms", lambda step: x)).iloc[0]
+    assert f"{ends[1].norm() / ends[0].norm():,.0f} times smaller" in found["evidence"]
+
+
+def test_symptoms_are_grouped_under_their_cause():
+    Training(lambda: mlp(4), prepare=lambda model: model.fc1.bias.fill_(-50), steps=60)(Path("run"), 0)
+    (cause,) = findings.examine(stored.open_run("run")).findings
+    assert (cause.rule, cause.target) == ("dead_units", "act1")
+    assert {"no_gradient", "loss_stalled"} <= {symptom.rule for symptom in cause.symptoms}
+    assert list(runner.diagnose("run")["symptom_of"]) == ["", *["dead_units"] * len(cause.symptoms)]
+
+
+def test_thinning_bounds_the_sample_and_keeps_the_first_nan(monkeypatch):
+    monkeypatch.setattr(sample, "MOST_ROWS", 500)
+    monkeypatch.setattr(curves, "MOST_POINTS", 40)
+    path = train(mlp(1), 300, inputs=lambda step: torch.randn(32, 64) * (math.nan if step == 283 else 1))
+    assert len(sample.survey(path, None).steps()) <= sample.FEWEST_STEPS + sample.FIRST_STEPS + 2
+    thinned, loss = curves.read(path, None), runner.load_metrics(path)["loss"]
+    assert len(thinned.loss) <= 40
+    assert thinned.peak_loss.max() == loss.max()
+    found = runner.diagnose(path)
+    assert found[["rule", "target", "step"]].values.tolist() == [["nonfinite", ".", 283]]
+    assert set(found.attrs["unchecked"]["run"]) == {"overfit"}
+
+
+def test_a_mask_of_minus_infinity_is_not_the_first_nonfinite_tensor():
+    def model(last):
+        mask = Apply(lambda x: x.masked_fill(torch.arange(64) == 0, -math.inf))
+        return nn.Sequential(nn.Linear(64, 64), mask, nn.Softmax(1), nn.Linear(64, 10), last)
+
+    assert runner.diagnose(train(model(nn.Identity()), 3)).query("rule == 'nonfinite'").empty
+    assert runner.diagnose(train(model(Apply(torch.log)), 3))["target"][0] == "4"
+
+
+def test_a_run_that_stops_at_a_nan_ends_by_naming_it(cli):
+    result = cli(*TINY, "hooks=health", "+hooks.bad={target:layers.1,kind:output,action:apply,fn:torch.log,start:5}")
+    assert result.status == 1
+    assert "error: nonfinite at layers.1, from step 5" in result.out
+    assert "~hooks.bad" in result.out
+
+
+def test_without_an_optimizer_the_weights_show_what_is_not_updated():
+    model = mlp()
+    moving = torch.optim.SGD([*model.fc0.parameters(), *model.head.parameters()], 0.1)
+    with runner.attach(model, "health", "run") as session:
+        for _ in range(16):
+            model.zero_grad()
+            model(torch.randn(32, 64)).square().mean().backward()
+            moving.step()
+            session.step()
+    found = runner.diagnose("run")
+    assert found[["rule", "target"]].values.tolist() == [["not_updated", "fc1"]]
+    assert "optimizer=" in found.attrs["unchecked"]["run"]["update_ratio"]
+
+
+def test_an_optimizer_that_never_steps():
+    model = mlp()
+    with runner.attach(model, "health", "run", optimizer=torch.optim.SGD(model.parameters(), 0.1)) as session:
+        for _ in range(4):
+            model(torch.randn(32, 64)).square().mean().backward()
+            session.step()
+    assert list(runner.diagnose("run")["rule"]) == ["not_updated"]
+
+
+@pytest.mark.parametrize("hook", ["kind:update,action:zero", "action:bypass", "kind:grad_output,action:zero"])
+def test_what_a_hook_does_on_purpose_is_no_warning(hook):
+    words = [*TINY, "model.width=32", "hooks=health", "trainer.steps=16", f"+hooks.mine={{target:layers.1,{hook}}}"]
+    found = runner.diagnose(runner.run(words).path)
+    assert found[["severity", "target", "overrides"]].values.tolist() == [["info", "layers.1", ["~hooks.mine"]]]
+
+
+def test_the_probe_is_left_out():
+    poison = "+hooks.bad={target:layers.0,kind:output,action:apply,fn:torch.log,at:4}"
+    run = runner.run([*TINY, "hooks=health", "trainer.steps=4", "probe.samples=[0]", poison])
+    assert runner.load(run.path)["nan_count"].any()
+    assert alarms(run.path).empty
+
+
+@pytest.mark.parametrize(
+    ("words", "factor", "rules"),
+    [
+        (["experiment=glorot2010"], 0.30, []),
+        (["experiment=he2015"], 0.50, ["vanishing_gradient"]),
+        (["experiment=he2015", "init=kaiming"], 0.99, []),
+    ],
+)
+def test_one_backward_pass_is_enough(words, factor, rules):
+    run = runner.run(words)
+    variances = runner.load(run.path, kind="grad_output")["std"] ** 2
+    assert (variances.iloc[-1] / variances.iloc[0]) ** (1 / (len(variances) - 1)) == pytest.approx(factor, abs=0.04)
+    assert list(runner.diagnose(run.path)["rule"]) == rules
+
+
+def test_a_rule_without_data_names_a_spec_that_works(cli):
+    words = [*TINY, "trainer.steps=9", "hooks=none"]
+    runner.run(words)
+    unchecked = cli("diagnose", "--json").json()["unchecked"]
+    assert len(unchecked) == 8
+    specs = {re.search(r"\{.*\}", sentence)[0] for sentence in unchecked.values()}
+    Path("specs.yaml").write_text("".join(f"- {spec[:-1]}, optional: true}}\n" for spec in specs))
+    runner.run([*words, "model.activation=tanh", "hooks_file=specs.yaml"])
+    assert cli("diagnose", "--json").json()["unchecked"] == {}
+
+
+def test_thresholds_come_from_the_config_and_then_the_command(cli):
+    runner.run([*TINY, "hooks=health", "trainer.steps=2", "diagnose.input_scale.high=0.5"])
+    assert "input_scale" in cli("diagnose").out
+    assert "No findings" in cli("diagnose", "diagnose.input_scale.high=2").out
+    assert "No findings" in cli("diagnose", LATEST, "diagnose.input_scale.enabled=false").out
+    assert_refused(cli("diagnose", "diagnose.input_scale.hihg=2"), "'high'")
+    assert_refused(cli("diagnose", "diagnose.input_scale.high=big"), "number")
+    assert_refused(cli("diagnose", "optimizer.lr=1"), "trial")
+
+
+def test_a_sweep_is_diagnosed_run_by_run_without_torch(cli):
+    cli("-m", *TINY, "hooks=health", "trainer.steps=9", "optimizer.lr=1e-3,1e-7")
+    found = alarms(LATEST)
+    assert found[["run", "rule"]].values.tolist() == [["1", "update_ratio"]]
+    assert_refused(cli("diagnose", "--try"), "is a sweep")
+    script = "import sys; from runner.cli.main import main; main(['diagnose']); assert 'torch' not in sys.modules"
+    result = python("-c", script)
+    assert result.status == 0, result.err
+    assert "Raise the learning rate" in result.out
+
+
+def test_the_first_nan_is_found_on_any_rank():
+    Path("ranks.py").write_text(
+        """
+import os, sys, torch, runner
+import torch.distributed as dist
+dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=int(sys.argv[1]), world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)))
+sgd = torch.optim.SGD(model.parameters(), 0.01)
+with runner.attach(model, "health", "run", optimizer=sgd) as session:
+    for step in range(5):
+        sgd.zero_grad()
+        model(torch.randn(8, 4) * (float("nan") if (step, dist.get_rank()) == (3, 1) else 1)).mean().backward()
+        sgd.step()
+        session.step()
+dist.destroy_process_group()
+"""
+    )
+    for process in [start("ranks.py", rank, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1)]:
+        assert finish(process).status == 0
+    first = runner.diagnose("run").iloc[0]
+    assert (first["rule"], first["step"]) == ("nonfinite", 3)
+    assert "input of the model on rank 1" in first["evidence"]
+
+
+def test_a_damaged_trace_does_not_end_the_summary(capsys):
+    run = runner.run([*TINY, "trainer.steps=1"])
+    for part in (run.path / "trace.parquet").glob("rank*"):
+        part.write_bytes(b"junk")
+    closing_findings(stored.open_run(run.path))
+    assert "could not be diagnosed" in capsys.readouterr().out
