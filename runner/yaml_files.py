@@ -86,12 +86,13 @@ def _explain(error: yaml.YAMLError, text: str, path: Path) -> str:
     if mark is None:
         return f"{path} is not YAML text: {str(error).splitlines()[0]}. Save it as plain UTF-8."
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    fix = "Check the indentation, quotes and brackets."
-    if "\t" in line:
+    problem, fix = getattr(error, "problem", ""), "Check the indentation, quotes and brackets."
+    if "nesting depth" in problem:  # libyaml looks ahead, and may meet its own limit first
+        fix = f"The limit is {MAX_DEPTH} levels. Flatten it."
+    elif "\t" in line:
         fix = "Indent with spaces, not tabs."
     elif re.search(r"[:\[,-]\s*\*", line):
         fix = 'Put quotes around a pattern that starts with *, as in target: "**".'
-    problem = getattr(error, "problem", "")
     return f"{path}, line {mark.line + 1}: {problem} in '{line.strip()[:100]}'. {fix}"
 
 

@@ -33,6 +33,8 @@ def train(network, x, optimizer, end_step):
         loss = network(x).square().mean()
         loss.backward()
         optimizer.step()
+        with torch.no_grad():
+            network(x)  # FSDP leaves the root's parameters gathered after this
         end_step({"loss": loss})
 
 

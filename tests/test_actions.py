@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from watching import Net, leaf, linear, save, scale, watched
 
 import runner
-from watching import Net, leaf, linear, save, scale, watched
 
 
 def through(spec, *values, module=None):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from support import record
 from torch import nn
+from watching import CALL_KINDS, Net, assert_untouched, leaf, linear, save, watched
 
 import runner
-from support import record
-from watching import CALL_KINDS, Net, assert_untouched, leaf, linear, save, watched
 
 
 def small():

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import LATEST, TINY, assert_refused, python, record, users
 
 import runner
 from runner.cli.main import COMMANDS
 from runner.hooks.terms import Terms
-from support import LATEST, TINY, assert_refused, python, record, users
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -3,13 +3,13 @@
 import pandas as pd
 import pytest
 import torch
+from support import TINY, assert_refused
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+from watching import Net, assert_untouched, save, scale, watched
 
 import runner
-from support import TINY, assert_refused
-from watching import Net, assert_untouched, save, scale, watched
 
 READING = [
     {
@@ -37,11 +37,11 @@ def build():
 
 
 def train(model, network, specs, attach_to=None):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer, device = torch.optim.SGD(model.parameters(), 0.1), next(model.parameters()).device
     with watched(attach_to or network, *specs, optimizer=optimizer, step=False) as seen:
         for _ in range(4):
             optimizer.zero_grad()
-            sum(network(torch.randn(2, 3, 4))["scores"].square().mean() for _ in range(2)).backward()
+            sum(network(torch.randn(2, 3, 4).to(device))["scores"].square().mean() for _ in range(2)).backward()
             optimizer.step()
             seen.session.step()
     keys = ["step", "hook", "target", "kind", "micro", "call", "slot"]
@@ -85,9 +85,7 @@ def test_a_model_with_a_graph_break_of_its_own():
 
     def run(wrap):
         torch.manual_seed(0)
-        model = Net(
-            forward, layers=nn.ModuleList(nn.Linear(4 + i, 5 + i) for i in range(11))
-        )  # past the recompile limit
+        model = Net(forward, layers=nn.ModuleList(nn.Linear(4 + i, 5 + i) for i in range(11)))
         return train(model, wrap(model), [{"target": "layers.*", "kind": ["output", "grad_output"]}])
 
     pd.testing.assert_frame_equal(
@@ -110,6 +108,17 @@ def test_what_cannot_be_right_is_refused_by_name(spec, named):
         runner.attach(network, specs, "run")
     with pytest.raises(runner.RunnerError, match=f"hooks.mine: {named}"), runner.attach(model, specs, "run"):
         network(torch.ones(4))  # attach could not know that the model would be compiled
+
+
+def test_an_op_spec_on_the_model_itself_is_refused_or_if_optional_named():
+    model, spec = build(), {"target": ".", "op": "add", "kind": "output"}
+    network = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with pytest.raises(runner.RunnerError, match="op cannot be right"), watched(model, spec):
+        network(torch.ones(4))
+    for attach_to in (model, network):
+        with watched(attach_to, spec | {"optional": True}, save("head", "output")) as seen:
+            network(torch.ones(4))
+        assert list(seen.trace.target) == ["head"] and "under torch.compile" in seen.reasons()
 
 
 def test_a_checkpointed_region_is_refused_by_name():

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import assert_refused
 
 import runner
 from runner.experiment import idx
-from support import assert_refused
 
 
 def idx_bytes(array):

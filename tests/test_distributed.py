@@ -3,13 +3,13 @@
 import socket
 from pathlib import Path
 
+import on_ranks
 import pandas as pd
 import pytest
 import torch
-
-import on_ranks
-import runner
 from support import ROOT, TINY, assert_refused, assert_same_run, python, record, users
+
+import runner
 
 # One test module's fixture is built once only if its tests share a worker.
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -94,7 +94,12 @@ def test_attach_on_a_wrapped_model(runs, strategy, name, specs):
 @STRATEGIES
 def test_activation_rows_carry_their_rank(runs, strategy):
     model, x = on_ranks.build()
-    rows = runner.load(runs / f"{strategy}-read", target="0", stop=1).set_index(["kind", "rank"]).norm.sort_index()
+    rows = (
+        runner.load(runs / f"{strategy}-read", target="0", stop=1)
+        .query("phase == 'train'")
+        .set_index(["kind", "rank"])
+        .norm.sort_index()
+    )
     for rank, half in enumerate(x.chunk(2)):
         hidden = model[0](half)
         (gradient,) = torch.autograd.grad(model[1:](hidden).square().mean(), hidden)

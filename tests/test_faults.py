@@ -11,11 +11,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from support import TINY, assert_refused, assert_same_run, finish, python, record, start, users, users_data, wait_for
 from torch import nn
 
 import runner
 from runner.trace import parts, writer
-from support import TINY, assert_refused, assert_same_run, finish, python, record, start, users, users_data, wait_for
 
 # Everything that has state: Adam, a scheduler, a scaler, noise, saved tensors, buffers and three random streams.
 STATEFUL = [

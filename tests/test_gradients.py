@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from watching import CALL_KINDS, Net, leaf, linear, save, scale, watched
 
 import runner
-from watching import CALL_KINDS, Net, leaf, linear, save, scale, watched
 
 SEES_OVERWRITES = hasattr(leaf(1, 2).clone()[:1].relu_()._base.grad_fn, "_wrapped_node")
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import LATEST, TINY, assert_refused, record
 from torch import nn
 
 import runner
@@ -15,7 +16,6 @@ from runner.hooks import presets
 from runner.hooks.layout import Layout
 from runner.hooks.spec import ACTION_FIELDS, FIELDS, SHORTHANDS, Spec
 from runner.trace.schema import KINDS
-from support import LATEST, TINY, assert_refused, record
 
 
 def write(path, text, encoding="utf-8"):

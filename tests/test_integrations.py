@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from support import record
 from torch import nn
+from watching import assert_untouched
 
 import runner
-from support import record
-from watching import assert_untouched
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not have many workers|pin_memory|LeafSpec|GPU available)")
 X = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))  # 5 batches: an epoch's last step is short

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from watching import Net, leaf, linear, save, scale, watched
 
 import runner
-from watching import Net, leaf, linear, save, scale, watched
 
 
 def sgd(model, lr=1.0, **options):

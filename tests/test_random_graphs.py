@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 from torch import nn
-
 from watching import CALL_KINDS, Net, save, watched
 
 IN_PLACE = ("relu_", "shift_", "corner_")

@@ -9,10 +9,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
+from support import TINY, assert_refused, record
 from torch import nn
 
 import runner
-from support import TINY, assert_refused, record
 
 
 @pytest.fixture

@@ -4,9 +4,8 @@ import collections
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
-
 from real_models import MODELS, build, loss_of, train
+from torch.utils import _pytree as pytree
 from watching import CALL_KINDS, assert_untouched, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:`gradient_checkpointing_enable`")

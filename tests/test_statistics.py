@@ -11,12 +11,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT, python
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from watching import CALL_KINDS, save, watched
 
 from runner.hooks.stats import moments
-from support import ROOT, python
-from watching import CALL_KINDS, save, watched
 
 NAN, INF = math.nan, math.inf
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support import LATEST, TINY, assert_refused, assert_same_run, finish, python, record, start, users, wait_for
 
 import runner
-from support import LATEST, TINY, assert_refused, assert_same_run, finish, python, record, start, users, wait_for
 
 SHORT = [*TINY, "trainer.epochs=1"]
 
@@ -52,7 +52,7 @@ def test_groups_spec_fields_and_clashing_names_can_be_swept(cli):
 
 
 def test_failed_jobs_are_recorded_and_resume_runs_only_those(cli):
-    options = users("Net", "trainer.epochs=1", "+model.fail_at=3")
+    options = users("Net", "trainer.epochs=1", "+model.fail_at=3", "hooks=full")
     result = cli("-m", *options, "+model.how=raise,exit,live", "hydra.sweep.dir=sweep")
     assert (result.status, statuses(cli)) == (1, ["failed", "failed", "finished"])
     assert "ValueError: my own mistake" in result.out and "SystemExit: 7" in result.out

@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from runner.models.mlp import DeepMLP
 from safetensors.torch import save_file, save_model
+from support import LATEST, TINY, assert_refused, assert_same_run, record
 from torch import nn
 
 import runner
 from runner.experiment import datasets
-from runner.models.mlp import DeepMLP
-from support import LATEST, TINY, assert_refused, assert_same_run, record
 
 
 def tiny_data():

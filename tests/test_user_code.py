@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
-import runner
 from support import assert_refused, users, users_data
 from user_code import Points
+
+import runner
 
 
 def plain_loss(size=20):

@@ -4,10 +4,10 @@ import contextlib
 import warnings
 
 import torch
+from support import record
 from torch import nn
 
 import runner
-from support import record
 
 CALL_KINDS = ["input", "output", "grad_input", "grad_output"]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from runner.errors import RunnerError
-from runner.experiment import checkpoints, random_state
+from runner.experiment import checkpoints
 from runner.experiment.setup import Scores, Setup
 from runner.experiment.signals import Interrupted
 from runner.experiment.splits import Batch
@@ -81,7 +81,7 @@ class Loop:
         self._epoch_scores = Scores(*state["epoch_scores"])
         self._watch.restore(state["ranks"][self._ranks.rank]["watch"])
         self._watch.clock.epoch = self._epoch - (self._batches_done == 0)
-        random_state.put(state["ranks"][self._ranks.rank]["random"], self._setup.device)
+        self._setup.restore_local(state["ranks"][self._ranks.rank])
 
     def _train(self) -> None:
         self._setup.model.train()
@@ -99,7 +99,7 @@ class Loop:
 
     def _step(self, batches: list[Batch], ends_epoch: bool) -> None:
         setup, watch, checking = self._setup, self._watch, self._trainer.stop_on_nonfinite
-        before = self._snapshot(batches) if checking else {}
+        before = setup.local_state(buffers=True) | {"batches": list(map(tuple, batches))} if checking else {}
         scores = setup.backward(batches)
         overdue: int = time.monotonic() - self._checkpointed > CHECKPOINT_SECONDS
         scores, (broken, overdue, signal) = self._agree(
@@ -170,8 +170,9 @@ class Loop:
 
     def _checkpoint(self) -> None:
         self._watch.flush()  # a checkpoint must never be ahead of the trace
+        own = self._setup.local_state(buffers=self._ranks.count > 1) | {"watch": self._watch.state()}
         state = self._setup.state() | {
-            "ranks": self._ranks.gather({"random": random_state.get(self._setup.device), "watch": self._watch.state()}),
+            "ranks": self._ranks.gather(own),
             "step": self._watch.clock.step,
             "epoch": self._epoch,
             "batches_done": self._batches_done,
@@ -180,15 +181,6 @@ class Loop:
         }
         self._ranks.on_first(lambda: checkpoints.save(self._path, state, checkpoints.step_name(self._watch.clock.step)))
         self._checkpointed = time.monotonic()
-
-    def _snapshot(self, batches: list[Batch]) -> dict[str, Any]:
-        """What a step's forward pass changes, even when no update follows."""
-        buffers = self._setup.model.named_buffers()
-        return {
-            "batches": [tuple(batch) for batch in batches],
-            "buffers": {name: b.clone() for name, b in buffers if not torch.nn.parameter.is_lazy(b)},
-            "random": random_state.get(self._setup.device),
-        }
 
     def _stop_before_update(self, before: dict[str, Any], loss: float) -> None:
         step = self._watch.clock.step

@@ -52,7 +52,7 @@ def wrap(model: nn.Module, strategy: str, device: torch.device) -> nn.Module:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         for block in _blocks(model):
             fully_shard(block, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+        fully_shard(model, mesh=mesh, reshard_after_forward=True)  # or an evaluation would leave it gathered
     return model
 
 

@@ -179,6 +179,17 @@ class Setup:
                 f"The checkpoint does not fit: {error} Put back the code that the run began with."
             ) from None
 
+    def local_state(self, buffers: bool) -> dict[str, Any]:
+        """What a forward pass changes even when no update follows, and what differs from rank to rank."""
+        named = self.model.named_buffers() if buffers else ()
+        copies = {name: buffer.clone() for name, buffer in named if not nn.parameter.is_lazy(buffer)}
+        return {"buffers": copies, "random": random_state.get(self.device)}
+
+    def restore_local(self, state: dict[str, Any]) -> None:
+        for name, value in state["buffers"].items():
+            self.model.get_buffer(name).copy_(value)
+        random_state.put(state["random"], self.device)
+
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
         return {name: part for name, part in parts.items() if part is not None}

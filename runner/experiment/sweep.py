@@ -42,7 +42,8 @@ def start(overrides: Sequence[str], config_dir: str | None, report: Report | Non
         sweeper: Any = Plugins.instance().instantiate_sweeper(
             config=sweep.master, hydra_context=sweep.context, task_function=_never_called
         )
-        sweep.launcher, sweeper.launcher = sweeper.launcher, sweep
+        owner = getattr(sweeper, "sweeper", sweeper)  # plugins such as Optuna's wrap the real one
+        sweep.launcher, owner.launcher = owner.launcher, sweep
         sweep.context.callbacks.on_multirun_start(config=sweep.master, config_name=source.PRIMARY)
         sweeper.sweep(arguments=sweep.task_overrides)
         sweep.context.callbacks.on_multirun_end(config=sweep.master, config_name=source.PRIMARY)

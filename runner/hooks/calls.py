@@ -54,7 +54,6 @@ class CallHooks:
 
     def hooks_for(self, watched: Watched) -> tuple[Callable[..., Any], Callable[..., Any]]:
         clock, stack, traced = self._clock, self.stack, compiled.Hooks(self, watched)
-        begin, end = private.never_compiled(self._before), private.never_compiled(self._after)
 
         def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if torch.compiler.is_compiling():
@@ -63,13 +62,15 @@ class CallHooks:
                 if not stack and watched.is_root:
                     clock.calls[_phase(module)] += 1
                 return None
-            return begin(watched, args, kwargs)
+            return self._before(watched, args, kwargs)
 
         def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if torch.compiler.is_compiling():
                 return traced.after(output)
-            return end(watched, output) if stack else None
+            return self._after(watched, output) if stack else None
 
+        private.never_compile_alone(before)
+        private.never_compile_alone(after)
         return before, after
 
     def push(self, watched: Watched | None, phase: str) -> Frame:
@@ -161,6 +162,9 @@ class CallHooks:
         if private.backward_id() != -1:
             return bool(watched.op_sites)
         due = [tap for tap in watched.op_taps if tap.bit & self._due()]
+        if watched.is_compiled:
+            compiled.leave_out(self.recorder, due)
+            return False
         if fusable and not any(tap.spec.changes for tap in due):
             self.recorder.note([tap for tap in due if not tap.spec.optional], FUSED)
             return False
@@ -176,6 +180,10 @@ class CallHooks:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        watched.is_compiled |= any(frame.mode.traced for frame in self.stack[-1:] if frame.mode)
+        if watched.is_compiled:
+            compiled.leave_out(self.recorder, watched.op_taps)
+            return function(*args, **kwargs)
         site = watched.op_site(name)
         visit = self._visit(site, private.backward_id() != -1) if site.taps else None
         if visit is None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from runner.errors import RunnerError
 from runner.hooks import actions, nest, private
 from runner.hooks.layout import Layout, Watched
+from runner.hooks.recorder import Recorder
 from runner.hooks.taps import Tap, When
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 SEVERAL_OUTPUTS = "under torch.compile, the gradient of one of several outputs leaves out its uses inside the call"
 IN_CHECKPOINT = "lies in a checkpointed region of compiled code, where hooks cannot run"
+LEFT_OUT = "this cannot be right under torch.compile, and the spec is optional"
 PHASES = ("train", "eval")
 
 _hooks: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
@@ -30,8 +32,15 @@ _numbers = itertools.count()
 def check(layout: Layout, everywhere: bool = False) -> None:
     """Refuse, before the first step, what cannot be right in the parts of the model that are compiled."""
     for watched in layout.modules.values():
-        if everywhere or watched.is_compiled:
+        watched.is_compiled |= everywhere
+        if watched.is_compiled:
             _refuse([tap for tap in _unsupported(watched) if not tap.spec.optional])
+
+
+def leave_out(recorder: Recorder, taps: list[Tap]) -> None:
+    """The same at run time, for a model that was compiled where `attach` could not see it."""
+    _refuse([tap for tap in taps if not tap.spec.optional])
+    recorder.note(taps, LEFT_OUT)
 
 
 def _unsupported(watched: Watched) -> list[Tap]:
@@ -125,7 +134,7 @@ private.run_while_tracing(_out_of_reach)
 @torch.library.custom_op("hookrunner::enter", mutates_args=())
 def _enter(key: Tensor, gradients_on: bool) -> None:
     hooks = _hooks[int(key)]
-    calls, unsupported = hooks.calls, _unsupported(hooks.watched)
+    calls = hooks.calls
     calls.was_compiled = True
     for tap in calls.out_of_reach:
         if not tap.spec.optional:
@@ -134,8 +143,7 @@ def _enter(key: Tensor, gradients_on: bool) -> None:
                 "Exclude it, or turn off compiling or checkpointing."
             )
         calls.recorder.note([tap], f"it {IN_CHECKPOINT}")
-    _refuse([tap for tap in unsupported if not tap.spec.optional])
-    calls.recorder.note(unsupported, "this cannot be right under torch.compile, and the spec is optional")
+    leave_out(calls.recorder, _unsupported(hooks.watched))
     calls.push(hooks.watched, PHASES[not gradients_on])
 
 

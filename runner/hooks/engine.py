@@ -25,7 +25,8 @@ def listening(listener: Listener) -> Iterator[None]:
     global _original
     if not _listeners:
         _original = getattr(torch.autograd, private.ENGINE)
-        setattr(torch.autograd, private.ENGINE, private.never_compiled(_run_backward))
+        setattr(torch.autograd, private.ENGINE, _run_backward)
+        private.never_compile_alone(_run_backward)
     _listeners.append(listener)
     try:
         yield

@@ -41,6 +41,7 @@ class WatchedParameter:
         owner, _, self._attribute = name.rpartition(".")
         self._owner = entry.module.get_submodule(owner)
         self.taps: dict[str, list[Tap]] = {kind: [] for kind in PARAMETER_KINDS}
+        self.was_held = False  # by an optimizer
 
     def get(self) -> Any:
         return getattr(self._owner, self._attribute, None)

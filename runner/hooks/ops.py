@@ -1,6 +1,7 @@
 """See the functions that a module's own `forward` calls, under one name each."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ _NOT_OPS = frozenset({
     "storage_offset", "untyped_storage", "backward", "register_hook", "retain_grad", "requires_grad",
     "set_grad_enabled", "get_device",
 })  # fmt: skip
+_modes: "weakref.WeakSet[OpMode]" = weakref.WeakSet()
 
 Handler = Callable[[str, bool, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -59,6 +61,8 @@ class OpMode(TorchFunctionMode):
         super().__init__()
         self._handle = handle
         self._entered = self._active = False
+        self.traced = False  # by torch.compile: what it sees from then on are the compiler's ops, not the model's
+        _modes.add(self)
 
     def resume(self) -> None:
         if not self._entered:
@@ -73,7 +77,19 @@ class OpMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            _mark_traced()
+            return func(*args, **kwargs)
         name, in_place = normalise(getattr(func, "__name__", "").partition(".")[0])
         if not self._active or name in _NOT_OPS or name.startswith("is_"):
             return func(*args, **kwargs)
         return self._handle(name, in_place or kwargs.get("inplace") is True, func, args, kwargs)
+
+
+def _mark_traced() -> bool:
+    for mode in _modes:
+        mode.traced = True
+    return True
+
+
+private.run_while_tracing(_mark_traced)

@@ -169,8 +169,11 @@ class ParameterHooks:
     def _held_by(self, optimizer: Optimizer | None) -> Found:
         holders = [optimizer] if optimizer else self._optimizers
         held = {id(parameter) for each in holders for group in each.param_groups for parameter in group["params"]}
-        found = [(each, each.get()) for each in self._watched]
-        return [(each, p) for each, p in found if (id(p) in held) == bool(optimizer) and _has_values(p)]
+        found = [(each, parameter) for each in self._watched if _has_values(parameter := each.get())]
+        for each, parameter in found:
+            # It stays so: after an evaluation, FSDP leaves a gathered copy in the parameter's place.
+            each.was_held |= id(parameter) in held
+        return [(each, p) for each, p in found if (id(p) in held if optimizer else not each.was_held)]
 
     def _wanted(self, taps: list[Tap], due: int, tensor: Tensor) -> list[Tap]:
         """Rank 0 speaks for a tensor that every rank holds whole. The others only follow its changes."""

@@ -120,6 +120,8 @@ def tracing_checkpoint() -> bool:
     return any("checkpoint" in str(tracer.source_target) for tracer in tracers)
 
 
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, the compiler would try its luck on every function that this one calls."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler still traces it as part of a model. Called between graphs, it and all that it calls run as is."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

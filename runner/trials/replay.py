@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.errors import RunnerError
-from runner.experiment import checkpoints, launch, random_state, settings
+from runner.experiment import checkpoints, launch, settings
 from runner.experiment.setup import Setup, repeatable
 from runner.experiment.splits import Batch
 from runner.hooks import nest
@@ -38,11 +38,9 @@ def replay(run: Run) -> tuple[int, int, Origin]:
     for rank, before in enumerate(state["ranks"]):
         setup = scratch.build(config, changing, eager=True)
         setup.restore(state)
-        for name, value in before["buffers"].items():
-            setup.model.get_buffer(name).copy_(value)
         with scratch.folder() as folder, repeatable(setup.device), scratch.watching(setup, folder) as watch:
             watch.clock.start(state["step"])
-            random_state.put(before["random"], setup.device)
+            setup.restore_local(before)
             if origin := _track(setup, [Batch(*batch) for batch in before["batches"]]):
                 return state["step"], rank, origin
     raise NotReproducedError(

@@ -1,0 +1,96 @@
+"""What watching adds to a training step.
+
+Contenders take turns in one process, in a new order each round, and each turn is divided by the unhooked turn of
+its round. Every turn ends by waiting for the disk, so that no contender's writing is billed to the next one.
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.workloads import Trainee, Watcher, Workload
+
+OURS: dict[str, Watcher] = {"full": workloads.ours("full"), "health": workloads.ours("health")}
+SPARSE: dict[str, Watcher] = {"full, every 100": workloads.ours("full", every=100)}
+
+
+def compare(
+    workload: Workload, watchers: dict[str, Watcher], device: str, seconds: float, rounds: int, unit: int = 1
+) -> dict[str, float]:
+    """The unhooked step in milliseconds, and each contender's median ratio. A turn is a multiple of `unit` steps."""
+    times: dict[str, list[float]] = {name: [] for name in ("unhooked", *watchers)}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(watcher(Trainee(workload, device), Path(folder, name)))
+            for name, watcher in {"unhooked": workloads.unhooked, **watchers}.items()
+        }
+        for contender in contenders.values():
+            _turn(contender, 3, device)
+        count = unit * max(1, round(seconds / _turn(contenders["unhooked"], 5, device) / unit))
+        order = list(contenders)
+        for number in range(rounds):
+            random.Random(number).shuffle(order)
+            for name in order:
+                times[name].append(_turn(contenders[name], count, device))
+    base = times.pop("unhooked")
+    ratios = {name: statistics.median(a / b for a, b in zip(each, base)) for name, each in times.items()}
+    return {"unhooked ms": 1000 * statistics.median(base), **ratios}
+
+
+def _turn(contender: workloads.Contender, count: int, device: str) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        contender.step()
+    contender.flush()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="default: all")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of an unhooked turn")
+    parser.add_argument("--only", choices=["ours", "rivals", "sparse"])
+    args = parser.parse_args(words)
+    known = workloads.WORKLOADS | (workloads.GPU_WORKLOADS if args.device == "cuda" else {})
+    for name in args.models or known:
+        torch.manual_seed(0)
+        workload, timing = known[name](), (args.device, args.seconds)
+        if args.only in (None, "ours"):
+            found = compare(workload, OURS | {"by hand": workloads.hand_written}, *timing, args.rounds)
+            _print(name, found | {"added by full / by hand": (found["full"] - 1) / (found["by hand"] - 1)})
+        if args.only in (None, "rivals"):
+            _print(name, compare(workload, workloads.rivals(), args.device, args.seconds / 2, 3))
+        if args.only in (None, "sparse"):
+            _print(name, _sparse(workload, *timing, args.rounds))
+
+
+def _sparse(workload: Workload, device: str, seconds: float, rounds: int) -> dict[str, float]:
+    """Turns of whole hundreds of steps where that is quick. Else, 99 steps with nothing due to one full step."""
+    if compare(workload, {}, device, 0, 3)["unhooked ms"] < 30:
+        return compare(workload, SPARSE, device, seconds, 2 * rounds + 1, unit=100)
+    parts = compare(
+        workload, {"idle": workloads.ours("full", start=10**9), "full": OURS["full"]}, device, 0, 3 * rounds
+    )
+    return {
+        "unhooked ms": parts["unhooked ms"],
+        "full, every 100 (from idle and full steps)": 0.99 * parts["idle"] + 0.01 * parts["full"],
+    }
+
+
+def _print(name: str, figures: dict[str, float]) -> None:
+    print(f"{name}: " + "; ".join(f"{label} {value:.3f}" for label, value in figures.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""What has been released keeps working. Add to these lists; never change or remove an entry.
+
+tests/format1 was written by `experiment=module_hooks` and by a run that was stopped in mid-epoch. Never regenerate it.
+"""
+
+import dataclasses
+import inspect
+import shutil
+
+import pytest
+import torch
+from support import ROOT, record
+
+import runner
+from runner.cli.main import COMMANDS, TRAIN
+from runner.experiment.compose import compose
+from runner.experiment.job import Run
+from runner.hooks.session import Session
+from runner.hooks.spec import FIELDS
+
+COLUMNS = (
+    "step epoch phase micro rank seq hook target module op kind call slot action shape dtype numel norm mean std min "
+    "max zero_frac nan_count inf_count amount ratio dead_frac saturated_frac hist hist_min hist_max extra saved run"
+)
+
+
+def signature(function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def test_public_names_and_signatures():
+    from runner.integrations import lightning, transformers
+
+    assert {name: signature(getattr(runner, name)) for name in runner.__all__ if name != "RunnerError"} == {
+        "attach": "(model, hooks, path=None, *, optimizer=None, scaler=None, save_budget_gb=10.0)",
+        "diagnose": "(path)",
+        "load": "(path, *, kind=None, target=None, start=None, stop=None, skip_damaged=False)",
+        "load_metrics": "(path, *, skip_damaged=False)",
+        "load_tensor": "(path, rows)",
+        "run": "(overrides=(), *, config_dir=None)",
+    }
+    assert issubclass(runner.RunnerError, Exception)
+    methods = {name: signature(method) for name, method in vars(Session).items() if not name.startswith("_")}
+    assert methods == {"grads_ready": "(self)", "step": "(self, metrics=None)"}
+    assert [field.name for field in dataclasses.fields(Run)] == ["path", "model", "metrics"]
+    assert {signature(each.HookCallback) for each in (lightning, transformers)} == {
+        "(hooks='backward_norms', path=None)"
+    }
+
+
+def test_commands_spec_fields_and_config_keys():
+    assert {name: " ".join(command.arguments) for name, command in {"": TRAIN, **COMMANDS}.items()} == {
+        "": "overrides --multirun --config-dir --cfg",
+        "show": "run --json",
+        "targets": "overrides --config-dir --json",
+        "verify": "overrides --config-dir --json",
+        "resume": "run",
+        "diagnose": "run overrides --try --seeds --json",
+        "trial": "run overrides --seeds --json",
+        "diff": "a b --json",
+        "replay": "run --json",
+        "report": "run",
+    }
+    assert " ".join(FIELDS) == (
+        "target type exclude leaf has_params optional op call slot kind action factor max_norm max_value std fn "
+        "units stats every start stop at phase"
+    )
+    config, stored = compose([]).config, record(ROOT / "tests/format1/stopped")["config"]
+    assert config.keys() >= stored.keys() and config["trainer"].keys() >= stored["trainer"].keys()
+
+
+@pytest.fixture
+def stored():
+    return shutil.copytree(ROOT / "tests/format1", "stored")
+
+
+def test_a_format_1_run_opens_whole(cli, stored):
+    trace = runner.load("stored/example")
+    assert " ".join(trace.columns) == COLUMNS
+    tensors = [runner.load_tensor("stored/example", row) for _, row in trace.iterrows()]
+    assert [tensor[0].tolist() for tensor in tensors] == [
+        [7, -13, 27, -29],
+        [7, 0, 27, 0],
+        [89],
+        [1, 2, 3, 4],
+        [1, 0, 3, 0],
+        [22, 26, 30],
+    ]
+    assert list(trace.norm) == pytest.approx([tensor.norm().item() for tensor in tensors])
+    assert list(runner.load_metrics("stored/example").loss) == [89]
+    for run in ("stored/example", "stored/stopped"):
+        assert [cli(command, run).status for command in ("show", "diagnose", "report")] == [0, 0, 0]
+
+
+def test_a_format_1_checkpoint_resumes(cli, stored):
+    before = runner.load("stored/stopped", stop=2)
+    assert before["hist"].notna().any() and before.extra.notna().any() and before.ratio.notna().any()
+    assert cli("resume", "stored/stopped").status == 0
+    fresh = runner.run(record("stored/stopped")["overrides"][:-1])
+    assert list(runner.load("stored/stopped").norm) == pytest.approx(list(runner.load(fresh.path).norm), rel=1e-4)
+    torch.testing.assert_close(
+        torch.load("stored/stopped/checkpoints/step0000000004.pt")["model"], fresh.model.state_dict()
+    )

@@ -1,0 +1,204 @@
+"""Skipped without a GPU."""
+
+import contextlib
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import test_compile
+import test_random_graphs
+import torch
+from hypothesis import given, settings
+from real_models import MODELS, build, train
+from support import TINY, assert_same_run, python, record, users
+from test_faults import STATEFUL
+from test_real_models import EVERYTHING
+from test_statistics import assert_true, finished, tensors
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from watching import CALL_KINDS, Net, linear, save, watched
+
+import runner
+from runner.experiment.setup import repeatable
+from runner.hooks.stats import moments
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ALL_KINDS = [*CALL_KINDS, "param", "param_grad", "update"]
+
+
+@settings(max_examples=300)
+@given(tensors())
+def test_both_gpu_paths_agree_with_float64(drawn):
+    tensor = drawn[1](drawn[0].cuda())
+    assert_true(finished(moments.measure(tensor)), tensor)
+    assert_true(finished(moments.in_torch(tensor)), tensor)
+
+
+def test_the_triton_kernel_on_more_values_than_32_bits_count():
+    from runner.hooks.stats import gpu_kernel
+
+    if torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB")
+    x = torch.ones(2**31 + 5, dtype=torch.bfloat16, device="cuda")
+    x[-1] = 3
+    found = finished(gpu_kernel.measure(x))
+    assert [found["numel"], found["max"], found["norm"] ** 2] == pytest.approx([2**31 + 5, 3, 2**31 + 13], rel=1e-12)
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_nothing_waits_for_the_gpu():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(8, 2)).cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1, fused=True), torch.amp.GradScaler(init_scale=8)
+    actions = [
+        {"action": "save", "stats": ["hist", "dead_frac", "saturated_frac", "torch.sum"]},
+        {"action": "clip", "max_norm": 1},
+        {"action": "scale", "factor": 2, "units": [0]},
+        {"action": "noise", "std": 0.01},
+    ]
+    specs, x = [{"target": "**", "kind": ALL_KINDS, **action} for action in actions], torch.ones(2, 1, 4, 4).cuda()
+    with watched(model, *specs, optimizer=optimizer, scaler=scaler, step=False) as seen, no_synchronisation():
+        for _ in range(3):
+            with torch.autocast("cuda", torch.float16):
+                loss = model(x).sum()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            seen.session.step({"loss": loss})
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            loss.item()
+    assert set(seen.trace.kind) == set(ALL_KINDS)
+    for (_, row), tensor in zip(seen.rows(action="save").iterrows(), seen.tensors()):
+        assert_true(row, tensor)
+        assert sum(row["hist"]) == tensor.numel()
+    assert runner.load_metrics(seen.path).loss[2] == loss.item()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_autocast_with_a_scaler_gives_true_gradients(fused):
+    model = linear([2]).cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 1, fused=fused), torch.amp.GradScaler(init_scale=2**14)
+    with watched(
+        model, save(".", ["grad_output", "param_grad"]), optimizer=optimizer, scaler=scaler, step=False
+    ) as seen:
+        for factor in (8, 3):  # 8 x 2^14 overflows float16
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = factor * model(torch.ones(1, 1).cuda()).float()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            seen.session.step()
+    assert list(seen.trace.norm) == [float("inf")] * 2 + [3, 3]
+    assert model.weight.item() == -1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", MODELS)
+@pytest.mark.parametrize(("dtype", "reentrant"), [(None, None), (torch.bfloat16, False), (torch.float16, True)])
+def test_training_is_the_same_to_the_bit(make, dtype, reentrant):
+    def run(watching):
+        model, x = build(make, reentrant, "cuda")
+        optimizer, scaler = (
+            torch.optim.SGD(model.parameters(), 0.01),
+            torch.amp.GradScaler(init_scale=64, enabled=dtype is torch.float16),
+        )
+        if not watching:
+            return train(model, x, dtype, optimizer, scaler=scaler)
+        with watched(model, *EVERYTHING, optimizer=optimizer, scaler=scaler) as seen:
+            return train(model, x, dtype, optimizer, seen.session.step, scaler)
+
+    with repeatable(torch.device("cuda")):
+        torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_random_graphs_on_autograds_own_thread():
+    with torch.device("cuda"):
+        for seed, model, _ in test_random_graphs.valid_graphs(range(40), reread=False):
+            expected, _ = test_random_graphs.twin_gradients(model)
+            with watched(model, save("parts.*", "backward")) as seen:
+                test_random_graphs.backward(model)
+            for key, found in zip(zip(seen.trace.kind, seen.trace.target, seen.trace.call), seen.tensors()):
+                torch.testing.assert_close(found, expected[key].cpu(), msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_on_autograds_own_thread_repeats_the_noise(reentrant):
+    def run(wrap):
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        model = Net(lambda self, x: wrap(self.block, wrap(self.block, x)), block=block).cuda()
+        with watched(
+            model, {"target": "block.0", "kind": "output", "action": "noise", "std": 1}, save("block.0", "backward")
+        ) as seen:
+            model(torch.ones(2, 3, device="cuda", requires_grad=True)).sum().backward()
+        return seen.trace[["kind", "call", "norm"]]
+
+    pd.testing.assert_frame_equal(
+        run(lambda block, x: checkpoint(block, x, use_reentrant=reentrant)), run(lambda block, x: block(x))
+    )
+
+
+def test_one_model_on_two_devices():
+    model = Net(lambda self, x: self.b(self.a(x).cuda()), a=linear([2]), b=linear([3]).cuda())
+    with watched(model, save("*", ["output", "param_grad"])) as seen:
+        model(torch.ones(1)).backward()
+    assert list(seen.trace.norm) == [2, 6, 3, 2]
+
+
+def test_the_gpu_and_the_cpu_give_the_same_trace():
+    cpu, gpu = (
+        runner.run([*TINY, "trainer.steps=3", "optimizer=sgd", "hooks=full", f"device={d}"]).path
+        for d in ("cpu", "auto")
+    )
+    assert record(gpu)["device"] == "cuda:0"
+    pd.testing.assert_frame_equal(*(runner.load(path).drop(columns="run") for path in (cpu, gpu)), rtol=1e-3, atol=1e-6)
+
+
+def test_resume_is_exact(cli):
+    options = users(
+        "Net", *STATEFUL, "device=cuda", "trainer.steps=12", "trainer.checkpoint_every=2", "+model.fail_at=20"
+    )
+    assert cli(*options, "hydra.run.dir=run").status == 1
+    Path("mended").touch()
+    assert cli("resume", "run").status == 0
+    assert_same_run("run", runner.run(options).path)
+
+
+def test_verify_and_replay(cli):
+    assert (
+        cli(
+            "verify", "dataset=synthetic", "device=cuda", "hooks=full", "+hooks.inputs={target:**,kind:grad_input}"
+        ).status
+        == 0
+    )
+    assert cli(*users("Wrapped", "+model.where=backward", "device=cuda")).status == 1
+    assert "torch.sqrt" in cli("replay", "--json").json()["code"]
+
+
+def test_inductor():
+    specs = test_compile.READING + test_compile.CHANGING
+    traces = []
+    for wrap in (lambda model: model, lambda model: torch.compile(model, fullgraph=True)):
+        model = test_compile.build().cuda()
+        traces.append(test_compile.train(model, wrap(model), specs))
+    pd.testing.assert_frame_equal(*traces, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_one_rank_on_nccl(strategy):
+    options = [*TINY, "device=cuda", "trainer.steps=3", "hooks=full", "+hooks.moves={target:**,kind:update}"]
+    env = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "NCCL_SOCKET_IFNAME": "lo"}
+    result = python("-m", "runner", *options, f"trainer.strategy={strategy}", "hydra.run.dir=run", env=env)
+    assert result.status == 0, result.err
+    pd.testing.assert_frame_equal(
+        *(runner.load(path).drop(columns="run") for path in ("run", runner.run(options).path)), rtol=1e-4, atol=1e-7
+    )

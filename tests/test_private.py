@@ -1,0 +1,153 @@
+"""Pins each private PyTorch name in runner/hooks/private.py. A failure here names what a new torch has changed."""
+
+import inspect
+import re
+
+import torch
+from support import ROOT
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from watching import leaf
+
+from runner.hooks import private, tree
+
+
+def test_no_other_file_uses_a_private_torch_name():
+    for path in (ROOT / "runner").rglob("*.py"):
+        assert path.name == "private.py" or not re.search(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]", path.read_text()), path
+
+
+def test_backward_and_grad_end_in_the_engine_function(monkeypatch):
+    calls, original = [], getattr(torch.autograd, private.ENGINE)
+    monkeypatch.setattr(torch.autograd, private.ENGINE, lambda *a, **k: calls.append(a) or original(*a, **k))
+    x = leaf(1)
+    (y := x * 2).backward()
+    torch.autograd.grad(x * 2, x, create_graph=True)
+    assert calls[0][0][0] is y and not calls[0][4]
+    assert calls[1][3] is True and len(calls[1][4]) == 1
+
+
+def test_node_numbers_count_up_and_decide_the_order():
+    x, order, number = leaf(1), [], private.next_node_number()
+    first, second = x * 2, x * 3
+    assert [private.node_number(t.grad_fn) for t in (first, second)] == [number, number + 1]
+    private.set_node_number(first.grad_fn, 2**62)
+    for name, tensor in (("first", first), ("second", second)):
+        tensor.grad_fn.register_prehook(
+            lambda _, name=name: order.append((name, private.running_node().name(), private.backward_id() != -1))
+        )
+    (first + second).backward()
+    assert order == [("first", "MulBackward0", True), ("second", "MulBackward0", True)]
+    assert (private.backward_id(), private.running_node()) == (-1, None)
+
+
+def test_overwriting_a_view():
+    base = leaf(1, 2) * 1
+    view = base[:1]
+    before, counter = view.grad_fn, view.detach()
+    counter.data = torch.empty(0)
+    view.relu_()
+    assert private.base_of(view) is base and private.version_of(counter) == private.version_of(view) == 1
+    assert (base.grad_fn.name(), view.grad_fn.name()) == (private.OVERWRITE, private.REBUILT_VIEW)
+    assert private.node_number(view.grad_fn) == private.node_number(base.grad_fn) + 1
+    if torch.__version__ >= "2.14":
+        assert private.overwriting_op(base.grad_fn).next_functions[0][0] is before
+    assert base.bfloat16().grad_fn.name() == private.CAST
+
+
+def test_checkpoints_and_transforms_can_be_told_from_inside():
+    seen = []
+
+    def look(x):
+        seen.append((private.inside_function(), private.saved_tensor_region(), private.is_transformed(x)))
+        return x * 2
+
+    for reentrant in (True, False, False):
+        checkpoint(look, leaf(1), use_reentrant=reentrant)
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            look(leaf(1))
+    torch.vmap(look)(leaf(1))
+    assert [seen[0], *seen[3:]] == [
+        (True, None, False),
+        (False, None, False),
+        (False, None, False),
+        (False, None, True),
+    ]
+    assert None is not seen[1][1] is not seen[2][1] is not None
+
+
+def test_modes():
+    class Ops(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    seen, loss = [], leaf(1).sin()
+    with Ops():
+        loss.backward()
+    assert "cos" in seen
+    with BaseTorchFunctionMode() as mode:
+        assert private.top_function_mode() is mode
+
+
+def test_modules_hooks_and_wrappers():
+    shared = nn.ReLU()
+    assert list(private.children(nn.Sequential(shared, shared))) == ["0", "1"]
+    shared.register_forward_pre_hook(print, with_kwargs=True)
+    shared.register_forward_hook(print, with_kwargs=True, always_call=True)
+    assert [len(table) for table in private.hook_tables(shared)] == [1] * 5
+    wrapped = torch.compile(nn.Sequential(checkpoint_wrapper(nn.Sequential(nn.Tanh()))))
+    assert [(entry.path, entry.is_compiled) for entry in tree.entries(wrapped)] == [
+        (".", True),
+        ("0", True),
+        ("0.0", True),
+    ]
+    assert not private.is_compiled(shared)
+    shared.compile()
+    assert private.is_compiled(shared)
+    assert "self.modules()" in inspect.getsource(nn.TransformerEncoderLayer.forward)  # see registry.unnoticed
+
+
+def test_the_scalers_state():
+    weight, scaler = leaf(1), torch.amp.GradScaler("cpu", init_scale=4)
+    optimizer = torch.optim.SGD([weight])
+    scaler.scale(weight).backward()
+    assert private.loss_scale(scaler).item() == 4 and private.still_scaled(scaler, optimizer)
+    scaler.unscale_(optimizer)
+    assert not private.still_scaled(scaler, optimizer)
+
+
+def test_the_compiler():
+    traced, called, graphs = [], [], []
+
+    def where():
+        traced.append(private.tracing_checkpoint())
+        return 1
+
+    @torch.library.custom_op("test_private::effect", mutates_args=())
+    def effect(x: torch.Tensor) -> None:
+        called.append(True)
+
+    def model(x):
+        effect(x.detach())
+        return checkpoint(lambda y: y * where(), x * where(), use_reentrant=False)
+
+    effect.register_fake(lambda x: None)
+    private.keep_in_order(effect)
+    private.run_while_tracing(where)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled(leaf(1)), compiled(leaf(1))
+    assert (traced, len(called)) == ([False, True], 2)
+    private.forget_compiled_code()
+    compiled(leaf(1))
+    assert len(traced) == 4
+
+    def alone(x):
+        return x + 1
+
+    private.never_compile_alone(alone)
+    torch.compile(alone, backend=lambda graph, inputs: graphs.append(graph) or graph)(leaf(1))
+    assert not graphs
