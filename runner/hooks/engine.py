@@ -40,6 +40,7 @@ def _run_backward(
     roots: Any, grads: Any, retain: bool, create_graph: bool, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
     with contextlib.ExitStack() as stack:
-        for listener in _listeners:
+        # The compiler runs a backward pass on fake tensors, which is no part of training.
+        for listener in () if torch.compiler.is_compiling() else _listeners:
             stack.enter_context(listener(roots, inputs, create_graph))
         return _original(roots, grads, retain, create_graph, inputs, *args, **kwargs)
