@@ -155,6 +155,16 @@ def test_without_an_optimizer_the_weights_show_what_is_not_updated():
     assert "optimizer=" in found.attrs["unchecked"]["run"]["update_ratio"]
 
 
+def test_health_works_on_a_compiled_model_without_an_optimizer():
+    model = mlp()
+    model.fc1.bias.data.fill_(-50)
+    compiled = torch.compile(model, backend="aot_eager")
+    with runner.attach(compiled, "health", "run") as session:
+        compiled(torch.randn(32, 64)).square().mean().backward()
+        session.step()
+    assert alarms("run")[["rule", "target"]].values.tolist() == [["dead_units", "act1"]]
+
+
 def test_an_optimizer_that_never_steps():
     model = mlp()
     with runner.attach(model, "health", "run", optimizer=torch.optim.SGD(model.parameters(), 0.1)) as session:
