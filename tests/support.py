@@ -75,7 +75,9 @@ def assert_same_run(a, b):
         pd.testing.assert_frame_equal(
             pd.read_parquet(Path(a, table)), pd.read_parquet(Path(b, table)), check_exact=True
         )
-    first, second = (torch.load(sorted(Path(run).glob("checkpoints/step*.pt"))[-1])["model"] for run in (a, b))
+    first, second = (
+        torch.load(max(Path(run).glob("checkpoints/step*.pt")), weights_only=False)["model"] for run in (a, b)
+    )
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert [record(a)[key] for key in ("status", "metrics", "never_fired")] == [
         record(b)[key] for key in ("status", "metrics", "never_fired")

@@ -75,7 +75,7 @@ def test_units_are_channels_or_features(model, shape, unit, target):
 
 
 def test_a_unit_that_does_not_exist():
-    with pytest.raises(runner.RunnerError, match="no unit 2.*units 0 to 1"):
+    with pytest.raises(runner.RunnerError, match=r"no unit 2.*units 0 to 1"):
         through({"action": "zero", "units": [2]}, 1, 1)
 
 

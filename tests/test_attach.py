@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import record
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from watching import CALL_KINDS, Net, assert_untouched, leaf, linear, save, watched
 
 import runner
@@ -60,7 +61,7 @@ def test_an_error_in_mid_forward_leaves_nothing_behind_and_keeps_its_rows(error,
         model(leaf(2))
     assert_untouched(model)
     assert [set(vars(m)) for m in model.modules()] == attributes
-    assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
+    assert not _global_optimizer_pre_hooks and not _global_optimizer_post_hooks
     assert list(runner.load("run").norm) == [6, 6]
     assert record("run")["status"] == status
 
@@ -174,7 +175,7 @@ def test_misuse_is_explained():
             session.step({"loss": torch.ones(2)})
     with pytest.raises(runner.RunnerError, match="attach again"), session:
         pass
-    with pytest.raises(runner.RunnerError, match="must be an nn.Module"):
+    with pytest.raises(runner.RunnerError, match=r"must be an nn\.Module"):
         runner.attach(print, "full", "run")
     with pytest.raises(runner.RunnerError, match="Did you mean 'activations'"):
         runner.attach(small(), "activation", "run")

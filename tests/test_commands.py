@@ -112,7 +112,7 @@ def test_a_scalers_routine_overflow_does_not_stop_training():
 
 def test_show_agrees_with_the_trace_and_needs_no_torch():
     run = runner.run([*TINY, "trainer.epochs=1"])
-    code = "import sys, runner; from runner.cli.main import main; runner.load('outputs/latest'); main(['show', '--json']); "
+    code = "import sys, runner, runner.cli.main as m; runner.load('outputs/latest'); m.main(['show', '--json']); "
     found = python("-c", code + "assert not {'torch', 'hydra', 'numba'} & set(sys.modules)")
     norms = runner.load(run.path, target="out_layer", kind="grad_output").norm
     assert (found.status, found.json()["steps"], found.json()["metrics"]) == (0, 8, run.metrics)

@@ -34,7 +34,7 @@ def test_public_names_and_signatures():
 
     assert {name: signature(getattr(runner, name)) for name in runner.__all__ if name != "RunnerError"} == {
         "attach": "(model, hooks, path=None, *, optimizer=None, scaler=None, save_budget_gb=10.0)",
-        "diagnose": "(path)",
+        "diagnose": "(path, overrides=())",
         "load": "(path, *, kind=None, target=None, start=None, stop=None, skip_damaged=False)",
         "load_metrics": "(path, *, skip_damaged=False)",
         "load_tensor": "(path, rows)",

@@ -143,16 +143,16 @@ def test_a_run_that_stops_at_a_nan_ends_by_naming_it(cli):
 
 def test_without_an_optimizer_the_weights_show_what_is_not_updated():
     model = mlp()
-    moving = torch.optim.SGD([*model.fc0.parameters(), *model.head.parameters()], 0.1)
     with runner.attach(model, "health", "run") as session:
         for _ in range(16):
             model.zero_grad()
             model(torch.randn(32, 64)).square().mean().backward()
-            moving.step()
+            for parameter in (*model.fc0.parameters(), *model.head.parameters()):
+                parameter.data -= 0.1 * parameter.grad
             session.step()
     found = runner.diagnose("run")
     assert found[["rule", "target"]].values.tolist() == [["not_updated", "fc1"]]
-    assert "optimizer=" in found.attrs["unchecked"]["run"]["update_ratio"]
+    assert "a torch optimizer" in found.attrs["unchecked"]["run"]["update_ratio"]
 
 
 def test_health_works_on_a_compiled_model_without_an_optimizer():

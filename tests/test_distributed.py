@@ -151,7 +151,8 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes(cli, strategy):
     Path("mended").touch()
     Path("both.py").write_text(
         "import sys, torch.distributed as dist\nfrom runner.cli.main import main\ndist.init_process_group('gloo')\n"
-        "status = main(['resume', 'run']) or main([*sys.argv[1:], 'hydra.run.dir=whole'])\ndist.destroy_process_group()\nexit(status)"
+        "status = main(['resume', 'run']) or main([*sys.argv[1:], 'hydra.run.dir=whole'])\n"
+        "dist.destroy_process_group()\nexit(status)"
     )
     result = torchrun("both.py", *options)
     assert result.status == 0, result.err

@@ -77,7 +77,8 @@ def test_a_live_run_can_be_read_while_parts_are_replaced_and_begun():
     many = "[{'target': '.', 'kind': 'output'}] * 100"
     process = start(
         "-c",
-        f"import runner, torch\nm = torch.nn.Identity()\nwith runner.attach(m, {many}, 'run') as s:\n  for _ in range(1500): m(torch.ones(2)); s.step()",
+        "import runner, torch\nm = torch.nn.Identity()\n"
+        f"with runner.attach(m, {many}, 'run') as s:\n  for _ in range(1500): m(torch.ones(2)); s.step()",
     )
     wait_for(Path("run/run.json").exists, process)
     sizes = []

@@ -2,13 +2,20 @@
 
 import collections
 import dataclasses
+import functools
 import gc
+import itertools
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 from watching import CALL_KINDS, Net, leaf, linear, save, scale, watched
 
 import runner
@@ -272,7 +279,7 @@ def test_a_reentrant_checkpoint_around_the_whole_model_is_training():
 def test_changing_an_op_in_a_checkpointed_function_is_refused():
     model = Net(lambda self, x: checkpoint(torch.tanh, x, use_reentrant=False))
     with (
-        pytest.raises(runner.RunnerError, match="Checkpoint a module"),
+        pytest.raises(runner.RunnerError, match="checkpoint a module"),
         watched(model, scale(".", "output", 2, op="tanh")),
     ):
         model(leaf(1))
@@ -341,3 +348,101 @@ def test_torch_func_transforms_are_named_and_unharmed():
         slopes = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(torch.ones(2, 1))
     assert slopes.tolist() == [[3], [3]]
     assert "torch.func" in seen.reasons()
+
+
+def test_a_vectorised_jacobian_is_named_and_unharmed():
+    model = linear([1, 2], [3, 4])
+    with watched(model, "backward_norms") as seen:
+        assert torch.autograd.functional.jacobian(model, torch.ones(2), vectorize=True).tolist() == [[1, 2], [3, 4]]
+    assert "Jacobian" in seen.reasons()
+
+
+class Again(torch.autograd.Function):
+    """A reentrant checkpoint of the user's own."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.function(x := ctx.x.detach().requires_grad_()).backward(gradient)
+        return None, x.grad
+
+
+def save_every_op():
+    return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+
+
+WRAPS = {
+    "non-reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "own": Again.apply,
+    "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=save_every_op),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [*itertools.product(["non-reentrant", "reentrant"], repeat=2), ("own", "own"), ("selective", None)],
+)
+@pytest.mark.parametrize("end_step_early", [False, True])
+def test_nested_checkpoints_around_a_shared_module(outer, inner, end_step_early):
+    def run(outer, inner):
+        def call(name, function, x):
+            return WRAPS[name](function, x) if name else function(x)
+
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        model = Net(lambda self, x: call(outer, lambda y: self.a(call(inner, self.a, self.a(y))), x), a=block)
+        specs = [
+            scale("a.0", "output", {"from": 3, "to": 0, "over": 1}, call=1, at=0),
+            save("a.0", "grad_output", at=0),
+        ]
+        with watched(model, *specs, {"target": "a.1", "kind": "output", "stats": ["hist"], "at": 0}) as seen:
+            loss = model(torch.ones(2, 2, 3, requires_grad=True)).sum()
+            if end_step_early:
+                seen.session.step()
+            loss.backward()
+        return block[0].weight.grad, list(seen.trace.call), list(seen.trace.norm)
+
+    torch.testing.assert_close(run(outer, inner), run(None, None))
+
+
+def test_reentrant_checkpoints_of_a_model_in_eval_mode_are_still_training():
+    model = nn.Sequential(linear([2]), linear([3]), linear([5]), linear([7])).eval()
+    with watched(model, save("*", "grad_output", phase="train")) as seen:
+        checkpoint_sequential(model, 2, leaf(1), use_reentrant=True).backward()
+    assert seen.values() == [[1], [7], [35], [105]]
+
+
+def test_changing_a_returned_inputs_gradient_keeps_its_memory_shared():
+    def forward(self, x):
+        hidden = x * 1
+        self.same(hidden).relu_()
+        return hidden
+
+    model, x = Net(forward, same=nn.Identity()), leaf(-1, 1)
+    with watched(model, scale("same", "grad_output", 3)):
+        (out := model(x)).sum().backward()
+    assert (out.tolist(), x.grad.tolist()) == ([0, 1], [0, 3])
+
+
+def test_a_returned_parameter_is_changed_once_for_each_use():
+    model = Net(lambda self: self.value, value=nn.Parameter(torch.ones(1)))
+    with watched(model, scale(".", "grad_output", 0.5)) as seen:
+        (3 * model() + 4 * model()).backward()
+    assert (list(seen.trace.norm), model.value.grad.item()) == ([2, 1.5], 3.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_and_arguments_that_contain_themselves():
+    model, state = Net(lambda self, x, state=None: x * 2), {"seen": torch.ones(1)}
+    state["self"] = state
+    with watched(model, scale(".", "input", 5)) as seen:
+        assert model(torch.ones(1), state).item() == 10
+        assert torch.jit.trace(model, torch.ones(1), check_trace=False)(torch.ones(1)).item() == 2
+    assert list(seen.trace.slot) == ["0", "1.seen"]

@@ -50,6 +50,9 @@ def write(path, text, encoding="utf-8"):
         ("+hooks.a={target:layers,kind:param}", ["'layers.**'"]),
         ("+hooks.a={target:.,kind:output,action:bypass}", ["cannot bypass"]),
         ("+hooks.a={target:.,kind:output", ["Close each bracket"]),
+        ("hooks=clip hooks.clip.max_value=1", ["both max_norm and max_value", "null"]),
+        ("+loss.label_smoothing=0.1", ["loss=custom"]),
+        ("optimizer._target_=torch.optim.LBFGS", ["closure"]),
         ("+hooks=full", ["hooks=[backward_norms,full]"]),
         ("seed=0,1", ["-m"]),
         ("mode=trian", ["'train'"]),
@@ -144,7 +147,13 @@ def test_amend_changes_only_what_is_named():
     assert changed == stored | {"init": {"name": "xavier", "gain": 2}, "seed": 3}
 
 
-EXPERIMENT = "# @package _global_\n# é\nseed: '7'\noptimizer: {lr: '1e-2'}\nhooks:\n  mine: {target: 1.10, kind: Grad_Output, action: LOG, every: '2'}\n"
+EXPERIMENT = """\
+# @package _global_
+# é
+seed: '7'
+hooks:
+  mine: {target: 1.10, kind: Grad_Output, action: LOG, every: '2'}
+"""
 
 
 @pytest.mark.parametrize("suffix", [".yaml", ".yml"])

@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from watching import Net, leaf, linear, save, scale, watched
 
-import runner
-
 
 def sgd(model, lr=1.0, **options):
     return torch.optim.SGD(model.parameters(), lr, **options)
@@ -204,6 +202,87 @@ def test_a_lazy_module_attaches_once_it_has_a_shape():
     assert list(zip(seen.trace.step, seen.trace["shape"])) == [(1, shape) for shape in ("2", "2x3", "2", "2x3", "2")]
 
 
-def test_update_without_an_optimizer_is_refused():
-    with pytest.raises(runner.RunnerError, match="Pass optimizer="):
-        runner.attach(linear([1]), "freeze", "run")
+@pytest.mark.parametrize("ready", [False, True])
+def test_an_optimizer_that_attach_was_not_given_is_found(ready):
+    model, other = linear([5]), linear([1])
+    optimizer = sgd(model)
+    with watched(model, scale(".", "param_grad", 0.5), save(".", ["param", "update"]), step=False) as seen:
+        for _ in range(2):
+            model(torch.tensor([4.0])).backward()
+            if ready:
+                seen.session.grads_ready()
+            sgd(other).step()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            seen.session.step()
+    assert seen.trace.groupby("kind")["mean"].apply(list).to_dict() == {
+        "param": [5, 3],
+        "param_grad": [2, 2],
+        "update": [-2, -2],
+    }
+    assert model.weight.item() == 1
+
+
+def test_a_gan_that_steps_the_generator_first():
+    models = {"G": linear([1]), "D": linear([1])}
+    generator, critic = sgd(models["G"], 0.0), sgd(models["D"])
+    specs = [save("*", "param_grad"), {"target": "D", "kind": "param_grad", "action": "zero"}]
+    with watched(models, *specs, optimizer=[generator, critic], step=False) as seen:
+        for _ in range(2):
+            for optimizer in (generator, critic):
+                optimizer.zero_grad()
+                models["D"](
+                    models["G"](torch.tensor([5.0])) if optimizer is generator else torch.tensor([2.0])
+                ).backward()
+                seen.session.grads_ready()
+                optimizer.step()
+            seen.session.step()
+    assert list(zip(seen.trace.target, seen.trace.norm)) == [("G", 5), ("D", 2), ("D", 0)] * 2
+    assert models["D"].weight.item() == 1
+
+
+def test_a_backward_pass_after_grads_ready_still_gives_the_whole_gradient():
+    model = linear([1])
+    optimizer = sgd(model)
+    with watched(model, save(".", "param_grad"), optimizer=optimizer) as seen:
+        for x in (3.0, 4.0):
+            model(torch.tensor([x])).backward()
+            seen.session.grads_ready()
+        optimizer.step()
+    assert seen.values() == [[[7]]]
+
+
+def test_a_step_whose_update_the_loop_skips_is_recorded():
+    model = linear([1])
+    with watched(model, save(".", "param_grad"), optimizer=sgd(model)) as seen:
+        model(torch.tensor([float("nan")])).backward()
+    assert list(seen.trace.nan_count) == [1]
+    assert "never stepped" in seen.reasons()
+
+
+def test_a_disabled_scaler_is_no_scaler():
+    model = linear([1])
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=False)
+    with watched(model, save(".", ["grad_output", "param_grad"]), optimizer=optimizer, scaler=scaler) as seen:
+        scaler.scale(model(torch.tensor([3.0]))).backward()
+        scaler.step(optimizer)
+    assert list(seen.trace.norm) == [1, 3]
+
+
+def test_a_weight_that_is_pruned_in_mid_session_is_followed():
+    from torch.nn.utils import prune
+
+    model = linear([1, 5])
+    with watched(model, save(".", "param_grad")) as seen:
+        prune.l1_unstructured(model, "weight", 1)
+        model(torch.tensor([2.0, 3.0])).backward()
+    assert seen.values() == [[[0, 3]]]
+
+
+def test_a_step_with_a_backward_pass_is_training_whichever_modules_were_called():
+    model = nn.Sequential(linear([1]))
+    with watched(model, save("**", "param_grad", phase="train")) as seen:
+        model[0](torch.ones(1)).backward()
+        with torch.no_grad():
+            model(torch.ones(1))
+    assert list(seen.trace.phase) == ["train"]

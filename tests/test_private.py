@@ -21,12 +21,13 @@ def test_no_other_file_uses_a_private_torch_name():
 
 def test_backward_and_grad_end_in_the_engine_function(monkeypatch):
     calls, original = [], getattr(torch.autograd, private.ENGINE)
-    monkeypatch.setattr(torch.autograd, private.ENGINE, lambda *a, **k: calls.append(a) or original(*a, **k))
+    monkeypatch.setattr(torch.autograd, private.ENGINE, lambda *a, **k: calls.append((*a, k)) or original(*a, **k))
     x = leaf(1)
     (y := x * 2).backward()
     torch.autograd.grad(x * 2, x, create_graph=True)
     assert calls[0][0][0] is y and not calls[0][4]
     assert calls[1][3] is True and len(calls[1][4]) == 1
+    assert [call[-1]["accumulate_grad"] for call in calls] == [True, False]
 
 
 def test_node_numbers_count_up_and_decide_the_order():
@@ -57,26 +58,33 @@ def test_overwriting_a_view():
     assert base.bfloat16().grad_fn.name() == private.CAST
 
 
-def test_checkpoints_and_transforms_can_be_told_from_inside():
+def test_functions_and_transforms_can_be_told_from_inside():
     seen = []
 
     def look(x):
-        seen.append((private.inside_function(), private.saved_tensor_region(), private.is_transformed(x)))
+        seen.append((private.inside_function(), private.is_transformed(x)))
         return x * 2
 
-    for reentrant in (True, False, False):
-        checkpoint(look, leaf(1), use_reentrant=reentrant)
+    checkpoint(look, leaf(1), use_reentrant=True)
     for context in (torch.no_grad, torch.inference_mode):
         with context():
             look(leaf(1))
     torch.vmap(look)(leaf(1))
-    assert [seen[0], *seen[3:]] == [
-        (True, None, False),
-        (False, None, False),
-        (False, None, False),
-        (False, None, True),
-    ]
-    assert None is not seen[1][1] is not seen[2][1] is not None
+    assert seen == [(True, False), (False, False), (False, False), (False, True)]
+
+
+def test_nested_checkpoints_and_their_recomputes_can_be_told_apart():
+    seen = []
+
+    def look(x):
+        seen.append(private.checkpoint_regions())
+        return x.sin()
+
+    checkpoint(lambda x: look(checkpoint(look, x, use_reentrant=False)), leaf(1), use_reentrant=False).backward()
+    inner, outer = seen[0]
+    assert (inner.repeat, outer.repeat, seen[1]) == (None, None, [outer]) and inner.identity is not outer.identity
+    assert [regions[-1].identity for regions in seen[2:]] == [outer.identity] * 2 + [inner.identity]
+    assert seen[2][-1].repeat is seen[3][-1].repeat is not seen[4][-1].repeat is not None
 
 
 def test_modes():
@@ -88,6 +96,7 @@ def test_modes():
     seen, loss = [], leaf(1).sin()
     with Ops():
         loss.backward()
+        assert private.dispatch_modes() == 1
     assert "cos" in seen
     with BaseTorchFunctionMode() as mode:
         assert private.top_function_mode() is mode
@@ -96,6 +105,9 @@ def test_modes():
 def test_modules_hooks_and_wrappers():
     shared = nn.ReLU()
     assert list(private.children(nn.Sequential(shared, shared))) == ["0", "1"]
+    table = private.own_parameters(shared)
+    shared.weight = nn.Parameter(torch.ones(1))
+    assert table["weight"] is shared.weight
     shared.register_forward_pre_hook(print, with_kwargs=True)
     shared.register_forward_hook(print, with_kwargs=True, always_call=True)
     assert [len(table) for table in private.hook_tables(shared)] == [1] * 5

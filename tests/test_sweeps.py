@@ -68,7 +68,8 @@ def test_failed_jobs_are_recorded_and_resume_runs_only_those(cli):
 def test_a_failed_job_frees_its_model(cli):
     Path("leaky.py").write_text(
         "import torch, weakref\nmade, alive = [], []\nclass Net(torch.nn.Linear):\n"
-        "    def __init__(self):\n        super().__init__(6, 10)\n        alive.append(sum(m() is not None for m in made))\n"
+        "    def __init__(self):\n        super().__init__(6, 10)\n"
+        "        alive.append(sum(m() is not None for m in made))\n"
         "        made.append(weakref.ref(self.weight))\n    def forward(self, x):\n        raise ValueError('no')\n"
     )
     assert cli("-m", *TINY[3:], "model=custom", "model._target_=leaky.Net", "seed=0,1,2").status == 1

@@ -88,6 +88,10 @@ def test_mixed_precision_records_unscaled_gradients(precision, dtype, scale):
             [0.5, 1, 1, (1 + math.cos(math.pi / 3)) / 2, (1 + math.cos(2 * math.pi / 3)) / 2],
         ),
         (["scheduler=step", "scheduler.step_size=2", "scheduler.gamma=0.5"], [1, 1, 0.5, 0.5, 0.25]),
+        (
+            ["+scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "+scheduler.gamma=0.5"],
+            [0.5**i for i in range(5)],
+        ),
         (["scheduler.warmup=4"], [0.25, 0.5, 0.75, 1, 1]),
     ],
 )

@@ -1,9 +1,11 @@
 """The user's own model, dataset and loss, and other libraries' models from config alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_refused, users, users_data
+from support import assert_refused, assert_same_run, users, users_data
 from user_code import Points
 
 import runner
@@ -100,3 +102,25 @@ def test_a_hugging_face_model_from_config():
         F.cross_entropy(output.logits.flatten(0, 1), following.flatten()).item()
     )
     assert runner.run([*options, "loss=model"]).metrics == pytest.approx({"loss": output.loss.item()})
+
+
+def test_batches_are_weighted_by_their_labelled_tokens():
+    model = ["model._target_=torch.nn.Linear", "+model.in_features=6", "+model.out_features=10", "trainer.epochs=2"]
+    options = users_data("Net", "Padded", *model, "dataset.test._target_=my.Padded", "optimizer=sgd")
+    whole, split = (runner.run([*options, f"trainer.batch_size={20 // n}", f"trainer.accumulate={n}"]) for n in (1, 4))
+    torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict())
+    assert split.metrics == pytest.approx(whole.metrics)
+
+
+def test_a_losss_own_parameters_are_trained_and_resumed(cli):
+    options = users("Net", "loss=custom", "loss._target_=my.Warmth", "trainer.epochs=1", "+model.fail_at=6")
+    cli(*options, "trainer.checkpoint_every=2", "hydra.run.dir=run")
+    Path("mended").touch()
+    assert cli("resume", "run").status == 0
+    assert_same_run("run", runner.run(options).path)
+    assert torch.load(max(Path("run/checkpoints").iterdir()), weights_only=False)["loss"]["0.temperature"] != 1
+
+
+def test_a_faulty_hook_function_is_not_blamed_on_the_dataset(cli):
+    result = cli(*users(), "+hooks.mine={target:head,kind:output,action:apply,fn:torch.add}")
+    assert result.status == 1 and "add()" in result.err and "cannot take" not in result.err

@@ -18,6 +18,7 @@ class Net(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.2))
         self.head = nn.Linear(width, 10)
+        self.register_buffer("drift", torch.zeros(()), persistent=False)
         self.delay, self.fail_at, self.how = delay, fail_at, how
 
     def forward(self, x):
@@ -30,7 +31,8 @@ class Net(nn.Module):
                 os._exit(9)
             if self.how == "raise":
                 raise ValueError("my own mistake")
-        return self.head(hidden)
+        self.drift += 0.01 * self.training
+        return self.head(hidden + self.drift)
 
 
 class Points(torch.utils.data.Dataset):
@@ -67,6 +69,28 @@ class OwnLoss(nn.Linear):
 
 def tripled(output, label, by=3):
     return by * F.cross_entropy(output, label)
+
+
+class Warmth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, label):
+        return F.cross_entropy(output / self.temperature, label)
+
+    def get_extra_state(self):
+        return np.float64(1)  # which `weights_only` refuses to load
+
+    def set_extra_state(self, state):
+        pass
+
+
+class Padded(Points):
+    """Sequences of three tokens, of which the later samples have fewer and fewer labelled."""
+
+    def __getitem__(self, index):
+        return self.x[index].expand(3, 6), torch.tensor([1, 2 if index < 6 else -100, 3 if index < 3 else -100])
 
 
 class Notices(nn.Linear):

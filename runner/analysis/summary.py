@@ -13,7 +13,7 @@ from runner.trace.stored import Run, Sweep
 
 SMALL = 32  # a saved tensor of at most this many values is printed
 MOST_FIRINGS = 400
-_WHERE = ["target", "module", "op", "kind", "slot"]
+_WHERE = ["target", "module", "op", "kind", "call", "slot", "action"]
 
 
 def of_run(run: Run) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _layers(run: Run, stop: int | None) -> tuple[list[dict[str, Any]], int, int]
 
 
 def _firings(run: Run, step: int) -> list[dict[str, Any]]:
-    columns = ["seq", "rank", "hook", *_WHERE, "call", "action", "amount", "shape", "numel", "norm", "std", "saved"]
+    columns = ["seq", "rank", "hook", *_WHERE, "amount", "shape", "numel", "norm", "std", "saved"]
     rows = scan.read(run.path, columns=columns, where=scan.Filter(start=step, stop=step + 1))
     return [row | {"values": _values(run, row)} for row in rows.slice(0, MOST_FIRINGS).to_pylist()]
 

@@ -9,6 +9,7 @@ from runner.cli import diagnose, terminal
 from runner.trace import stored
 
 MOST_LAYERS = 80
+MOST_TABLES = 2  # activations and gradients, where there are both; `--json` has all
 _STATUS_STYLES = {"finished": "green", "running": "cyan", "interrupted": "yellow"}
 _TITLES = {
     "grad_output": "Gradient",
@@ -51,10 +52,10 @@ def _layers(layers: list[dict[str, Any]]) -> None:
     for layer in layers:
         if layer["phase"] == "train" or "train" not in phases:
             by_title.setdefault(_TITLES.get(layer["kind"], str(layer["kind"]).capitalize()), []).append(layer)
-    for title, group in by_title.items():
+    for title, group in sorted(by_title.items())[:MOST_TABLES]:
         order = {target: index for index, target in enumerate(dict.fromkeys(layer["target"] for layer in group))}
         rows = [
-            {"layer": _place(layer), "module": layer["module"], "tensor": _tensor(layer)}
+            {"layer": _place(layer), "module": layer["module"], "tensor": _tensor(layer) + _after(layer["action"])}
             | {name: layer[name] for name in ("first", "mean", "last")}
             for layer in sorted(group, key=lambda layer: order[layer["target"]])
         ]
@@ -69,7 +70,7 @@ def _firings(firings: list[dict[str, Any]]) -> None:
     rows = [
         {
             "seq": row["seq"],
-            "layer": _place(row) + (f" (call {row['call']})" if row["call"] else ""),
+            "layer": _place(row),
             "tensor": _tensor(row),
             "action": row["action"] + ("" if row["amount"] is None else f" {row['amount']:g}"),
             "shape": row["shape"] or "scalar",
@@ -83,7 +84,11 @@ def _firings(firings: list[dict[str, Any]]) -> None:
 
 
 def _place(row: dict[str, Any]) -> str:
-    return f"{row['target']} op {row['op']}" if row["op"] else str(row["target"])
+    return str(row["target"]) + f" op {row['op']}" * bool(row["op"]) + f" (call {row['call']})" * bool(row["call"])
+
+
+def _after(action: str) -> str:
+    return "" if action in ("log", "save") else f", after {action}"
 
 
 def _tensor(row: dict[str, Any]) -> str:

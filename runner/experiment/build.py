@@ -49,6 +49,8 @@ def optimizer(section: dict[str, Any], module: nn.Module) -> Optimizer:
     parameters = list(module.parameters())
     if not any(parameter.requires_grad for parameter in parameters):
         raise RunnerError("The model has no trainable parameters. Use mode=backward or mode=eval.")
+    if str(section.get("_target_")).endswith(".LBFGS"):
+        raise RunnerError("The built-in loop gives the optimizer no closure, which LBFGS needs. Use attach.")
     if "lr" in section:
         values.number(section["lr"], "optimizer.lr", 0)
     built: Optimizer = construct(section, "optimizer", parameters)
@@ -58,7 +60,9 @@ def optimizer(section: dict[str, Any], module: nn.Module) -> Optimizer:
 def scheduler(section: dict[str, Any], target: Optimizer, total_steps: int | None) -> Any:
     """It is stepped after every step of the optimizer."""
     if "_target_" in section:
-        return construct(section, "scheduler", target)
+        if "ReduceLROnPlateau" in str(section["_target_"]):
+            raise RunnerError("A scheduler is stepped with no metric, so ReduceLROnPlateau cannot work. Use attach.")
+        return construct({key: section[key] for key in section.keys() - {"name", "warmup"}}, "scheduler", target)
     name = values.choice(section.get("name"), "scheduler", ("none", "cosine", "step"))
     values.known_keys(section, "scheduler.", ["name", "warmup", *(["step_size", "gamma"] if name == "step" else [])])
     warmup = values.integer(section.get("warmup", 0), "scheduler.warmup")

@@ -44,7 +44,8 @@ def latest(run: Path) -> dict[str, Any] | None:
     paths = listed(run)
     for path in reversed(paths):
         try:
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            # A state dict may hold any object. Resuming trusts the run, as it does to run its config.
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=False)
             return state
         except Exception as error:  # a damaged pickle can raise anything
             problem = f"{path} is damaged ({type(error).__name__})"

@@ -62,7 +62,6 @@ class Loop:
     def run(self) -> None:
         settings = self._setup.settings
         if settings.mode == "backward":
-            self._setup.model.train()
             self._probe(self._setup.probe_batch(), "")
         elif settings.mode == "eval":
             self._evaluate(step_per_batch=True)
@@ -84,7 +83,6 @@ class Loop:
         self._setup.restore_local(state["ranks"][self._ranks.rank])
 
     def _train(self) -> None:
-        self._setup.model.train()
         while not self._is_done():
             self._watch.clock.epoch = self._epoch
             batches = self._setup.epoch_batches(self._epoch, self._batches_done)
@@ -99,7 +97,7 @@ class Loop:
 
     def _step(self, batches: list[Batch], ends_epoch: bool) -> None:
         setup, watch, checking = self._setup, self._watch, self._trainer.stop_on_nonfinite
-        before = setup.local_state(buffers=True) | {"batches": list(map(tuple, batches))} if checking else {}
+        before = setup.local_state() | {"batches": list(map(tuple, batches))} if checking else {}
         scores = setup.backward(batches)
         overdue: int = time.monotonic() - self._checkpointed > CHECKPOINT_SECONDS
         scores, (broken, overdue, signal) = self._agree(
@@ -170,7 +168,7 @@ class Loop:
 
     def _checkpoint(self) -> None:
         self._watch.flush()  # a checkpoint must never be ahead of the trace
-        own = self._setup.local_state(buffers=self._ranks.count > 1) | {"watch": self._watch.state()}
+        own = self._setup.local_state() | {"watch": self._watch.state()}
         state = self._setup.state() | {
             "ranks": self._ranks.gather(own),
             "step": self._watch.clock.step,

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from runner.experiment.construct import where
 from runner.experiment.settings import PRECISIONS, Settings
 from runner.experiment.splits import Batch, Share
 from runner.experiment.task import Task
-from runner.hooks import compiled, nest, shards
+from runner.hooks import compiled, nest, recorder, shards
 from runner.hooks.layout import Layout
 from runner.hooks.ranks import Ranks
 from runner.hooks.watch import Watch
@@ -33,7 +34,7 @@ class Scores(NamedTuple):
     """Sums, so that micro-batches, ranks and steps add up."""
 
     loss: float = 0.0
-    samples: float = 0.0
+    samples: float = 0.0  # or tokens: what the loss is a mean over
     right: float = 0.0
     predictions: float = 0.0
 
@@ -53,7 +54,7 @@ class Setup:
         self.data = datasets.load(config)
         arguments = build.model_arguments(config, self.data)
         random_state.seed(settings.seed)  # the weights are those of `manual_seed(seed); Model()`
-        self.model = build.model(config, arguments).to(device)
+        self.model = build.model(config, arguments).to(device).train()
         self.task = Task(config["loss"], self.model, self.data.classes, device)
         self.layout = Layout(self.model, settings.specs)
         self._network: Any = parallel.wrap(self.model, trainer.strategy, device)
@@ -65,9 +66,13 @@ class Setup:
         self.scheduler: Any = None
         self.scaler: Any = None
         if settings.mode == "train":
-            self.optimizer = build.optimizer(config["optimizer"], self.model)
+            self.optimizer = build.optimizer(config["optimizer"], nn.ModuleList([self.model, *self.task.learned]))
             self.scheduler = build.scheduler(config["scheduler"], self.optimizer, self.total_steps())
             self.scaler = torch.amp.GradScaler(device.type) if trainer.precision == "fp16" else None
+        if self.task.learned and trainer.strategy != "single":
+            raise RunnerError(
+                "The loss has parameters, which ranks would not share. Move it into the model: loss=model."
+            )
         if settings.mode == "eval" and self.data.test is None:
             raise RunnerError("mode=eval needs a test split, and this dataset has none. Set dataset.test._target_.")
         if self.share.rank:  # ranks start from the same weights, and draw different dropout masks
@@ -109,13 +114,16 @@ class Setup:
             loss, hits = self.task.score(output, label)
         if not batch.size:
             return loss, Scores()
-        total = loss.item() if self.task.name == "sum" else loss.item() * batch.size
-        return loss, Scores(total, batch.size, *([] if hits is None else hits.tolist()))
+        count = self.task.count(batch)
+        total = loss.item() * (1 if self.task.name == "sum" else count) if count else 0.0
+        return loss, Scores(total, count, *([] if hits is None else hits.tolist()))
 
     def backward(self, batches: list[Batch], input_gradients: bool = False) -> Scores:
         """Leaves in `.grad` the gradient of the loss over all these samples, on all ranks, unscaled."""
         self.model.zero_grad()
-        scores, total = Scores(), sum(batch.total for batch in batches)
+        if self.optimizer:
+            self.optimizer.zero_grad()  # a loss may have parameters too
+        scores, total = Scores(), self._total_count(batches)
         for batch in batches:
             syncing = self._no_sync is None or batch is batches[-1]
             with contextlib.nullcontext() if syncing else self._no_sync():  # type: ignore[misc]
@@ -125,7 +133,7 @@ class Setup:
                         "The loss depends on nothing that needs a gradient. Use mode=eval, or look for a detach()."
                     )
                 # Ranks average their gradients, and their shares of a batch may differ in size.
-                weight = self.share.ranks * (bool(batch.size) if self.task.name == "sum" else batch.size / total)
+                weight = self.share.ranks * (bool(batch.size) if self.task.name == "sum" else more.samples / total)
                 loss = loss if weight == 1 else loss * weight
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
             scores = scores.plus(more)
@@ -179,19 +187,31 @@ class Setup:
                 f"The checkpoint does not fit: {error} Put back the code that the run began with."
             ) from None
 
-    def local_state(self, buffers: bool) -> dict[str, Any]:
+    def local_state(self) -> dict[str, Any]:
         """What a forward pass changes even when no update follows, and what differs from rank to rank."""
-        named = self.model.named_buffers() if buffers else ()
+        named = self.model.named_buffers()
         copies = {name: buffer.clone() for name, buffer in named if not nn.parameter.is_lazy(buffer)}
         return {"buffers": copies, "random": random_state.get(self.device)}
 
     def restore_local(self, state: dict[str, Any]) -> None:
         for name, value in state["buffers"].items():
-            self.model.get_buffer(name).copy_(value)
+            owner, _, attribute = name.rpartition(".")
+            old = getattr(self.model.get_submodule(owner), attribute, None)
+            if isinstance(old, Tensor) and old.shape == value.shape:
+                old.copy_(value)
+            else:  # a cache that the model has filled or grown since it was built
+                setattr(self.model.get_submodule(owner), attribute, value.to(self.device))
         random_state.put(state["random"], self.device)
+
+    def _total_count(self, batches: list[Batch]) -> float:
+        total = torch.tensor(float(sum(map(self.task.count, batches))))
+        if self.share.ranks > 1:
+            dist.all_reduce(total := total.to(self.device))
+        return total.item() or 1.0
 
     def _stateful(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
+        parts["loss"] = self.task.learned or None
         return {name: part for name, part in parts.items() if part is not None}
 
     @contextlib.contextmanager
@@ -200,8 +220,14 @@ class Setup:
         try:
             yield
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            if self._has_run or not _MISFIT.search(str(error)):
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+            if self._has_run or not _MISFIT.search(str(error)) or recorder.__file__ in files:  # or a hook's own fault
                 raise
+            if "more than 1 value per channel" in str(error):
+                raise RunnerError(
+                    "The model has a BatchNorm that cannot train on one sample. Give it more: "
+                    "probe.samples=[0,1], or a larger trainer.batch_size."
+                ) from error
             raise RunnerError(
                 f"The model {type(self.model).__name__} cannot take dataset '{self.data.name}' with "
                 f"loss={self.task.name}: {str(error).splitlines()[0].rstrip('.')}{where(error)}. "

@@ -130,6 +130,7 @@ class _Sweep:
         parsed = [override_lines.parse(line) for line in lines]
         swept = {each.key_or_group: each.value() for each in parsed if each.key_or_group not in self._fixed}
         plan = {"name": str(number), "swept": swept, "overrides": lines, "config": {}, "error": None}
+        plan["config_dir"] = self._folder.record["config_dir"]
         try:
             cfg = self._loader.load_configuration(source.PRIMARY, self._hydra_overrides + lines, RunMode.RUN)
             with open_dict(cfg), translated_errors():

@@ -53,7 +53,7 @@ class Jobs:
         def claim() -> Folder:
             if (path / folder.RUN_FILE).exists():  # requeued or resumed: the sweep's folder is ours alone
                 return Folder.reopen(path)
-            return Folder.create(path, {"config": plan["config"], "overrides": plan["overrides"]})
+            return Folder.create(path, {key: plan.get(key) for key in ("config", "overrides", "config_dir")})
 
         try:
             if (path / folder.RUN_FILE).exists() and (done := stored.open_run(path)).status == "finished":

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from runner import values
 from runner.errors import RunnerError
 from runner.experiment.construct import construct
+from runner.experiment.splits import Batch
 from runner.hooks import nest
 from runner.hooks.functions import resolve_function
 
@@ -33,9 +34,14 @@ class Task:
         self._log_probs = getattr(model, "log_probs", False) is True
         self._custom = _custom_loss(section) if self.name == "custom" else None
         if self._custom is None:
-            values.known_keys(section, "loss.", [])
-        elif isinstance(self._custom, nn.Module):
-            self._custom.to(device)
+            for key in section:
+                raise RunnerError(
+                    f"loss={self.name} takes no '{key}'. For options, name the class: "
+                    f"loss=custom loss._target_=torch.nn.CrossEntropyLoss +loss.{key}=..."
+                )
+        self.learned = nn.ModuleList()  # the loss, if it has parameters of its own to train
+        if isinstance(self._custom, nn.Module) and list(self._custom.to(device).parameters()):
+            self.learned.append(self._custom)
 
     def inputs(self, batch: Any) -> Inputs:
         """A tuple calls `model(*batch[:-1])` and a dict `model(**batch)`."""
@@ -57,6 +63,12 @@ class Task:
         if name is None and self._parameters[rest[0]].default is inspect.Parameter.empty:
             name = rest[0]
         return Inputs(tuple(args), {name: label} if name else {}, label)
+
+    def count(self, batch: Batch) -> int:
+        """What the loss is a mean over: the labels that are not ignored; without class labels, the samples."""
+        label = self.inputs(batch.data).label
+        by_class = isinstance(label, Tensor) and label.dtype is torch.int64 and self.name != "sum"
+        return int((label != IGNORED).sum()) if by_class and batch.size else batch.size
 
     def score(self, output: Any, label: Any) -> tuple[Tensor, Tensor | None]:
         """The loss; and, for classification, the numbers of right and of all predictions."""

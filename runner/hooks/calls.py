@@ -51,6 +51,7 @@ class CallHooks:
         self.out_of_reach: list[Tap] = []  # see compiled.py
         self._clock = recorder.clock
         self._recomputes = Recomputes()
+        self._training_function = -1
 
     def hooks_for(self, watched: Watched) -> tuple[Callable[..., Any], Callable[..., Any]]:
         clock, stack, traced = self._clock, self.stack, compiled.Hooks(self, watched)
@@ -58,9 +59,9 @@ class CallHooks:
         def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if torch.compiler.is_compiling():
                 return traced.before(args, kwargs)
-            if clock.idle:
+            if clock.idle and private.backward_id() == -1:
                 if not stack and watched.is_root:
-                    clock.calls[_phase(module)] += 1
+                    clock.calls[self._phase(module, args)] += 1
                 return None
             return self._before(watched, args, kwargs)
 
@@ -96,13 +97,15 @@ class CallHooks:
 
     def end_step(self) -> None:
         self.unwind()
-        self._recomputes.clear()
+        self._recomputes.end_step(self._clock.step)
 
     def _before(self, watched: Watched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = watched.module
+        if torch.jit.is_tracing():  # which would record our ops as the model's
+            return None
         if self.stack and (outer := self.stack[-1].mode):
             outer.pause()
-        frame = self.push(watched, self._clock.phase if self.stack else _phase(module))
+        frame = self.push(watched, self._clock.phase if self.stack else self._phase(module, args))
         changed = None
         if frame.visit:
             in_place = vars(module).get("inplace") is True
@@ -114,7 +117,7 @@ class CallHooks:
             frame.disguise = contextlib.ExitStack()
             frame.disguise.enter_context(registry.unnoticed(module))
         if watched.op_taps and self._wants_ops(watched, fusable):
-            checkpoint = (private.saved_tensor_region(), private.inside_function())
+            checkpoint = _surroundings()
             frame.mode = OpMode(functools.partial(self._op, watched, checkpoint))
             frame.mode.resume()
         return changed
@@ -136,6 +139,16 @@ class CallHooks:
             if self.stack and (outer := self.stack[-1].mode):
                 outer.resume()
 
+    def _phase(self, module: nn.Module, args: tuple[Any, ...]) -> str:
+        """A reentrant checkpoint around an outermost call turns gradients off, but is still training."""
+        if torch.is_grad_enabled():
+            return "train"
+        if not private.inside_function():
+            return "eval"
+        if module.training or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            self._training_function = private.next_node_number()  # which stays the same throughout the checkpoint
+        return "train" if self._training_function == private.next_node_number() else "eval"
+
     def _due(self) -> int:
         return 0 if self.muted else self._clock.due[self._clock.phase]
 
@@ -150,7 +163,7 @@ class CallHooks:
         if plan is None:
             return None
         call = site.count_call(clock.outermost)
-        visit = Visit(plan.for_call(call), When(clock.phase, clock.micro, call))
+        visit = Visit(plan.for_call(call), When(clock.phase, clock.micro, call), clock.step)
         if plan.changes_forward or plan.changes_backward or (plan.has_gradients and not torch.is_grad_enabled()):
             self._recomputes.remember(site, visit, depth)
         return visit
@@ -173,7 +186,7 @@ class CallHooks:
     def _op(
         self,
         watched: Watched,
-        checkpoint: tuple[object, bool],
+        checkpoint: tuple[int, bool],
         name: str,
         in_place: bool,
         function: Callable[..., Any],
@@ -188,7 +201,7 @@ class CallHooks:
         visit = self._visit(site, private.backward_id() != -1) if site.taps else None
         if visit is None:
             return function(*args, **kwargs)
-        if checkpoint != (private.saved_tensor_region(), private.inside_function()):
+        if checkpoint != _surroundings():
             self._check_bare_checkpoint(visit, name)
         call = Call(self.recorder, self.gradients, visit, args, kwargs, in_place)
         return call.end(function(*call.args, **call.kwargs))
@@ -197,16 +210,17 @@ class CallHooks:
         """A checkpointed function is recomputed without its module's `forward`, where our mode is off."""
         plan = visit.plan
         lost = plan.grad_input + plan.grad_output if private.inside_function() else []
-        reason = "it runs in a checkpointed function that is not a module, whose recompute cannot be followed"
+        reason = "it runs in an autograd.Function or a checkpointed function, whose backward pass cannot be followed"
         for tap in plan.input + plan.output + lost:
             if tap.spec.changes and visit.when.phase == "train":
-                raise RunnerError(f"{tap.spec.key} cannot change op '{name}': {reason}. Checkpoint a module instead.")
+                raise RunnerError(
+                    f"{tap.spec.key} cannot change op '{name}': {reason}. Target or checkpoint a module instead."
+                )
         self.recorder.note(lost, reason)
 
 
-def _phase(module: nn.Module) -> str:
-    """A reentrant checkpoint around the whole model turns gradients off, but is still training."""
-    return "train" if torch.is_grad_enabled() or (module.training and private.inside_function()) else "eval"
+def _surroundings() -> tuple[int, bool]:
+    return len(private.checkpoint_regions()), private.inside_function()
 
 
 def _may_fuse(module: nn.Module, args: tuple[Any, ...]) -> bool:

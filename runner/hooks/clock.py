@@ -17,6 +17,7 @@ class Clock:
         self.step = step
         self.phase = "train"  # of the outermost call in progress, or the last one
         self.micro = 0
+        self.has_gradients = False  # a backward pass has filled `.grad`
         self.calls = {"train": 0, "eval": 0}
         self.due = {"train": 0, "eval": 0}
         for index, spec in enumerate(self._specs):
@@ -35,4 +36,4 @@ class Clock:
     @property
     def step_phase(self) -> str:
         """The phase of what belongs to the whole step, such as its parameters and metrics."""
-        return "eval" if self.calls["eval"] and not self.calls["train"] else "train"
+        return "eval" if self.calls["eval"] and not (self.calls["train"] or self.has_gradients) else "train"

@@ -6,6 +6,7 @@ in is wrapped. It is put back when the last session closes.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 
 from runner.hooks import private
 
-# Called with the roots, the inputs that were asked for (if any) and create_graph; spans the pass.
-Listener = Callable[[Sequence[Any], Sequence[Any], bool], contextlib.AbstractContextManager[None]]
+# Called with the pass, which it must run; its roots; the inputs that were asked for, if any; create_graph; and
+# whether the pass fills `.grad`, as `backward` does and `autograd.grad` does not.
+Listener = Callable[[Callable[[], Any], Sequence[Any], Sequence[Any], bool, bool], Any]
 
 _listeners: list[Listener] = []
 _original: Callable[..., Any] = getattr(torch.autograd, private.ENGINE)
@@ -39,8 +41,8 @@ def listening(listener: Listener) -> Iterator[None]:
 def _run_backward(
     roots: Any, grads: Any, retain: bool, create_graph: bool, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    with contextlib.ExitStack() as stack:
-        # The compiler runs a backward pass on fake tensors, which is no part of training.
-        for listener in () if torch.compiler.is_compiling() else _listeners:
-            stack.enter_context(listener(roots, inputs, create_graph))
-        return _original(roots, grads, retain, create_graph, inputs, *args, **kwargs)
+    run: Callable[[], Any] = functools.partial(_original, roots, grads, retain, create_graph, inputs, *args, **kwargs)
+    # The compiler runs a backward pass on fake tensors, which is no part of training.
+    for listener in () if torch.compiler.is_compiling() else reversed(_listeners):
+        run = functools.partial(listener, run, roots, inputs, create_graph, kwargs["accumulate_grad"])
+    return run()

@@ -4,11 +4,10 @@ In the forward pass a *probe* notes where a tensor stands. When a backward pass 
 walked once from the loss, and each probe that it reaches hooks the terms of its gradient.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from runner.hooks.taps import Tap, When
 from runner.hooks.terms import Span, Term, Terms, UndeterminedError
 
 SHARED_INPUT = "one tensor is passed in several slots, so the first of them has their summed gradient"
-ONLY_A_TOTAL = "it returns its input, so its gradient is that tensor's total, with any skip connection around it"
+ONLY_A_TOTAL = "it returns an input or a parameter as it is, so its gradient is that tensor's total, over all uses"
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -37,7 +36,7 @@ class Probe:
     order: int
     span: Span | None = None  # for an input: the call whose contribution counts
     cast_is_cached: bool = False
-    passed_through: bool = False  # the call returned its input
+    passed_through: bool = False  # the call returned an input or a parameter as it is
     used: bool = False
 
 
@@ -45,6 +44,7 @@ class GradientHooks:
     def __init__(self, recorder: Recorder, scaler: Any) -> None:
         self.depth = 0  # backward passes in progress; a reentrant checkpoint runs one inside another
         self.passes = 0  # outermost ones that have ended in this step
+        self.before_pass: list[Callable[[], None]] = []  # these two only around passes that fill .grad
         self.after_pass: list[Callable[[], None]] = []
         self.marks = Marks()
         self._recorder = recorder
@@ -54,17 +54,14 @@ class GradientHooks:
     def probes(self, taps: list[Tap], tensors: list[tuple[str, Tensor]], when: When) -> list[Probe]:
         """One for each tensor that needs a gradient. Pass them to `plant` when the call has ended."""
         found: list[Probe] = []
-        given: set[tuple[int, Tap]] = set()
+        given: dict[int, set[Tap]] = {}
         for slot, tensor in tensors if torch.is_grad_enabled() else ():
             if not tensor.requires_grad or private.is_transformed(tensor):
                 continue
-            wanted = [tap for tap in taps if tap.spec.takes_slot(slot)]
-            # A tensor in two slots has one gradient, which must be changed once.
-            again = [t for t in wanted if (id(tensor), t) in given and (t.spec.changes or t.label.kind == "grad_input")]
-            if again:
-                self._recorder.note(again, SHARED_INPUT)
-            given.update((id(tensor), tap) for tap in wanted)
-            if (wanted := [tap for tap in wanted if tap not in again]) and (place := self.locate(taps, tensor)):
+            wanted = [tap for tap in taps if not tap.spec.slots or tap.spec.takes_slot(slot)]
+            if len(tensors) > 1:
+                wanted = self._once(wanted, given.setdefault(id(tensor), set()))
+            if wanted and (place := self.locate(taps, tensor)):
                 cached = tensor.is_leaf and tensor.dtype is torch.float32 and _autocast_caches(tensor)
                 found.append(Probe(wanted, when, slot, place, next(self._order), cast_is_cached=cached))
         if not found:
@@ -72,17 +69,28 @@ class GradientHooks:
                 tap.obstacle = tap.obstacle or f"its {tap.label.kind.removeprefix('grad_')} needs no gradient"
         return found
 
+    def _once(self, taps: list[Tap], given: set[Tap]) -> list[Tap]:
+        """A tensor in two slots has one gradient. It is changed once, and is no second input's contribution."""
+        again = [tap for tap in taps if tap in given and (tap.spec.changes or tap.label.kind == "grad_input")]
+        self._recorder.note(again, SHARED_INPUT)
+        given.update(taps)
+        return [tap for tap in taps if tap not in again]
+
     def locate(self, taps: list[Tap], tensor: Tensor) -> Place | None:
         try:
-            return self.marks.locate(tensor)
+            if not private.dispatch_modes():
+                return self.marks.locate(tensor)
+            with private.unseen_by_checkpoint():
+                return self.marks.locate(tensor)
         except RuntimeError:  # PyTorch will say the same if the model ever uses this view
             self._recorder.note(taps, "it is a view that autograd refuses to follow after an in-place op")
             return None
 
     def plant(self, probes: list[Probe]) -> None:
         for probe in probes:
-            for edge in (probe.place.edge, *([probe.place.view.base] if probe.place.view else [])):
-                if mark := self.marks.alive.get(edge.mark):
+            edge, view = probe.place
+            for number in (edge.mark, view.base.mark) if view else (edge.mark,):
+                if mark := self.marks.alive.get(number):
                     mark.probes.append(probe)
             for tap in probe.taps:
                 tap.obstacle = tap.obstacle if tap.fired else "no backward pass reached it"
@@ -100,22 +108,27 @@ class GradientHooks:
         self.passes = 0
         self.marks.release_leaves()
 
-    @contextlib.contextmanager
-    def during_pass(self, roots: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -> Iterator[None]:
+    def run_pass(
+        self, run: Callable[[], Any], roots: Sequence[Any], inputs: Sequence[Any], create_graph: bool, accumulate: bool
+    ) -> Any:
         handles: list[Any] = []
+        fills_grad = accumulate and not self.depth
+        for callback in self.before_pass if fills_grad else ():
+            callback()
         self.depth += 1
         try:
             if self.marks.alive:
                 self._arm(Graph(roots, self.marks.key), inputs, create_graph, handles)
-            yield
+            result = run()
         finally:
             self.depth -= 1
             for handle in handles:
                 handle.remove()
-        if not self.depth:
-            self.passes += 1
+        self.passes += not self.depth
+        if fills_grad:
             for callback in self.after_pass:
                 callback()
+        return result
 
     def _arm(self, graph: Graph, inputs: Sequence[Any], create_graph: bool, handles: list[Any]) -> None:
         finder = Terms(graph, self.marks)
@@ -132,7 +145,7 @@ class GradientHooks:
             total = _Sum(self._recorder, probe, len(terms), loss_scale)
             for term in terms:
                 register = term.node.register_prehook if term.received else term.node.register_hook
-                handles.append(register(functools.partial(total.add, term._replace(node=None))))
+                handles.append(register(functools.partial(total.add, term)))
         if create_graph and any(probe.span for probe in graph.probes):
             known = set(graph.users)
             handles += [node.register_hook(functools.partial(_adopt, born(node), known)) for node in graph.users]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from runner.hooks import targets, tree
+from runner.hooks import private, targets, tree
 from runner.hooks.spec import CALL_KINDS, PARAMETER_KINDS, Spec
 from runner.hooks.taps import Label, Site, Tap
 from runner.hooks.tree import Entry
@@ -39,12 +39,15 @@ class WatchedParameter:
 
     def __init__(self, entry: Entry, name: str) -> None:
         owner, _, self._attribute = name.rpartition(".")
-        self._owner = entry.module.get_submodule(owner)
+        self._table = private.own_parameters(entry.module.get_submodule(owner))
         self.taps: dict[str, list[Tap]] = {kind: [] for kind in PARAMETER_KINDS}
+        self._latest = self._table.get(self._attribute)
         self.was_held = False  # by an optimizer
 
     def get(self) -> Any:
-        return getattr(self._owner, self._attribute, None)
+        # Pruning and parametrizing move the same object to another name.
+        self._latest = self._table.get(self._attribute, self._latest)
+        return self._latest
 
 
 class Layout:

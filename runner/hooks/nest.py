@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 
 
-def tensors(value: Any, slot: str = "") -> list[tuple[str, Tensor]]:
+def tensors(value: Any, slot: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, Tensor]]:
+    """`above` holds the containers on the way here, since one may contain itself."""
     if isinstance(value, Tensor):
         return [(slot, value)]
-    return [found for key, item in _items(value) for found in tensors(item, _joined(slot, key))]
+    items, above = [] if id(value) in above else _items(value), (*above, id(value))
+    return [found for key, item in items for found in tensors(item, _joined(slot, key), above)]
 
 
 def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
@@ -30,6 +32,8 @@ def replaced(value: Any, changes: dict[str, Tensor], slot: str = "") -> Any:
     """`value` with the tensors at some slots replaced. Containers are copied, and only where they change."""
     if isinstance(value, Tensor):
         return changes.get(slot, value)
+    if not any(changed.startswith(slot) for changed in changes):
+        return value
     old = dict(_items(value))
     new = {key: replaced(item, changes, _joined(slot, key)) for key, item in old.items()}
     changed = {key: item for key, item in new.items() if item is not old[key]}

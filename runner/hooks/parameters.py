@@ -1,8 +1,6 @@
 """The parameter kinds, which fire around each optimizer's step."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,204 +9,206 @@ from torch.optim import Optimizer
 
 from runner.hooks import private, shards
 from runner.hooks.layout import WatchedParameter
+from runner.hooks.optimizers import Closure, OptimizerHooks, fingerprint, parameters_of
 from runner.hooks.recorder import Recorder
+from runner.hooks.spec import PARAMETER_KINDS
 from runner.hooks.taps import Tap, When
 
-Found = list[tuple[WatchedParameter, nn.Parameter]]
+NOT_STEPPED = "in some steps its optimizer did not step, and those rows show .grad as the step ended"
+NEVER_STEPPED = "its optimizer never stepped, so the rows show .grad as each step ended"
+CHANGED_EARLY = "a backward pass came after grads_ready(), so what was left of the earlier gradient was changed twice"
+OVERFLOW = "the GradScaler skipped some steps after an overflow, which have no update"
+
+Holder = Optimizer | None  # None stands for the parameters that no optimizer holds
 
 
 class ParameterHooks:
     def __init__(
         self, recorder: Recorder, watched: list[WatchedParameter], optimizers: list[Optimizer], scaler: Any, rank: int
     ) -> None:
-        self.steps_taken = 0  # by all optimizers, in this step of the session
-        self._recorder = recorder
-        self._watched = watched
-        self._optimizers = optimizers
-        self._scaler = scaler
-        self._rank = rank
-        self._bits = functools.reduce(int.__or__, (t.bit for w in watched for ts in w.taps.values() for t in ts), 0)
-        # What has been read and must not be again: a kind, and its optimizer (None for unheld parameters).
-        self._done: set[tuple[str, Optimizer | None]] = set()
-        self._stepped: set[Optimizer] = set()
-        self._before: list[tuple[list[Tap], nn.Parameter, Tensor]] = []
-        self._spent: dict[Optimizer, list[tuple[int, int]]] = {}
-        self._depth = 0
+        self.optimizers = OptimizerHooks(self, list(optimizers), scaler)
+        self._recorder, self._watched, self._scaler, self._rank = recorder, watched, scaler, rank
+        self._bits = {kind: sum({tap.bit for each in watched for tap in each.taps[kind]}) for kind in PARAMETER_KINDS}
+        self._all_bits = functools.reduce(int.__or__, self._bits.values())
+        self._changes = {k for k in PARAMETER_KINDS for each in watched for tap in each.taps[k] if tap.spec.changes}
+        self._done: dict[tuple[str, Holder], range] = {}  # what has been read for the coming update, and its rows' seq
+        self._before_update: list[tuple[list[Tap], nn.Parameter, Tensor]] = []
+        self._before_pass: dict[Holder, object] = {}  # fingerprints of gradients, as are the next two
+        self._after_pass: object = None
+        self._spent: dict[Optimizer, object] = {}
         self._scale_of_last_pass: Tensor | None = None
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._optimizers:
-                stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
-                stack.enter_context(optimizer.register_step_post_hook(self._after_step))
-            if self._scaler is not None:
-                stack.enter_context(self._meeting_scaler())
-            yield
-
     def grads_ready(self, optimizer: Optimizer | None = None) -> None:
+        known = self.optimizers.known
         if not self._due():
             return
-        for each in [optimizer] if optimizer else self._optimizers:
+        for each in [optimizer] if optimizer else known:
             # Of a GAN's two optimizers, one still holds the gradients of its last step.
-            if optimizer or (each not in self._stepped and _versions(each) not in ([], self._spent.get(each))):
+            if optimizer or len(known) == 1 or self._fingerprint(each) not in ([], self._spent.get(each)):
                 self._read("param_grad", each)
-        if len(self._optimizers) < 2:
+        if len(known) < 2:
             self._read("param_grad", None)
 
     def read_without_step(self) -> None:
         """For a backward pass that no update follows."""
-        for optimizer in self._optimizers if self._due() else ():
+        for optimizer in self.optimizers.known if self._due() else ():
             self._prepare(optimizer)
 
+    def before_backward(self) -> None:
+        self._before_pass = {holder: self._fingerprint(holder) for kind, holder in self._done if kind == "param_grad"}
+
     def after_backward(self) -> None:
-        """Read unheld parameters now: an optimizer that we were not given may move them before the step ends."""
         if not self._due():
             return
+        for holder, before in self._before_pass.items():
+            if self._fingerprint(holder) != before:  # the gradients were not ready after all
+                self._take_back(holder)
+                if before and "param_grad" in self._changes:
+                    taps = [tap for taps, _ in self._due_on("param_grad", holder) for tap in taps]
+                    self._recorder.note([tap for tap in taps if tap.spec.changes], CHANGED_EARLY)
+        if len(self.optimizers.known) == 1:
+            self._after_pass = self._fingerprint(self.optimizers.known[0])
         if (scale := private.loss_scale(self._scaler)) is not None:
             self._scale_of_last_pass = scale.clone()  # `scaler.update()` overwrites it
-        if not any(tap.spec.changes for each in self._watched for tap in each.taps["param"]):
+        if "param" not in self._changes:  # now, since an update by hand may move them before the step ends
             self._read("param", None)
 
     def end_step(self) -> None:
         if self._due():
+            self._settle_unstepped()
             if self._recorder.clock.step_phase == "train":
                 self._read("param_grad", None)
             self._read("param", None)
-        self._done.clear()
-        self._stepped.clear()
-        self._before.clear()
-        self.steps_taken = self._depth = 0
+        self._done, self._before_update, self._after_pass = {}, [], None
+        self.optimizers.end_step()
+
+    def adopts(self, optimizer: Optimizer) -> bool:
+        held = set(map(id, parameters_of([optimizer])))
+        if not any(id(each.get()) in held for each in self._watched):
+            return False
+        # Until now its parameters counted as unheld, and may have been read as such.
+        self._done |= {(kind, optimizer): rows for (kind, holder), rows in self._done.items() if holder is None}
+        for each in self._watched:
+            each.was_held |= id(each.get()) in held
+        return True
+
+    def before_step(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+        """A closure computes the gradients inside the step. L-BFGS calls it often: the first call gets the rows."""
+        if not self._due():
+            return None
+        if closure is None:
+            self._read("param_grad", optimizer)
+        self._read("param", optimizer)
+        self._before_update = [(taps, p, p.detach().clone()) for taps, p in self._due_on("update", optimizer)]
+        evaluated = False
+
+        def reading_after() -> Any:
+            nonlocal evaluated
+            assert closure
+            loss = closure()
+            if evaluated:
+                self._run_kind("param_grad", optimizer, quiet=True)
+            else:
+                self._read("param_grad", optimizer)
+                self._done.pop(("param_grad", optimizer), None)  # so that the next evaluation takes nothing back
+            evaluated = True
+            return loss
+
+        return None if closure is None else reading_after
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        while self._before_update:
+            self._update(*self._before_update.pop(0))
+        self._done.pop(("param_grad", optimizer), None)
+        self._done.pop(("param", optimizer), None)
+        self._after_pass = None
+        if len(self.optimizers.known) > 1:
+            self._spent[optimizer] = self._fingerprint(optimizer)
+
+    def skipped(self, optimizer: Optimizer) -> None:
+        if self._due():
+            self._prepare(optimizer)
+            self._recorder.note([tap for taps, _ in self._due_on("update", optimizer) for tap in taps], OVERFLOW)
+        self.after_step(optimizer)
 
     def _due(self) -> int:
         clock = self._recorder.clock
-        due = clock.due[clock.step_phase] & self._bits
+        if clock.idle:
+            return 0
+        due = clock.due[clock.step_phase] & self._all_bits
         clock.ever_due |= due
         return due
 
-    @contextlib.contextmanager
-    def _meeting_scaler(self) -> Iterator[None]:
-        """On overflow a GradScaler skips the optimizer's step and its hooks. That step matters most."""
-        original, previous = self._scaler.step, vars(self._scaler).get("step")
-
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if optimizer not in self._optimizers:
-                return original(optimizer, *args, **kwargs)
-            taken = self.steps_taken
-            result = original(optimizer, *args, **kwargs)
-            if self.steps_taken == taken:
-                self._skipped(optimizer)
-            return result
-
-        vars(self._scaler)["step"] = step
-        try:
-            yield
-        finally:
-            del vars(self._scaler)["step"]
-            if previous:
-                vars(self._scaler)["step"] = previous
-
-    def _skipped(self, optimizer: Optimizer) -> None:
-        if due := self._due():
-            self._prepare(optimizer)
-            taps = [tap for each, _ in self._held_by(optimizer) for tap in each.taps["update"] if tap.bit & due]
-            self._recorder.note(taps, "the GradScaler skipped some steps after an overflow, which have no update")
-        self._finish(optimizer)
-
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._depth += 1  # a subclass that calls super().step() runs the hooks twice
-        if self._depth > 1 or not (due := self._due()):
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._prepare(optimizer)
-        else:
-            self._read("param", optimizer)
-        self._before = [
-            (taps, parameter, parameter.detach().clone())
-            for each, parameter in self._held_by(optimizer)
-            if (taps := self._wanted(each.taps["update"], due, parameter))
-        ]
-        if closure is None:
-            return None
-        wrapped = self._reading_after(closure, optimizer)
-        return ((args[0], wrapped, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": wrapped})
-
-    def _reading_after(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
-        """A closure computes the gradients inside the step. L-BFGS calls it often: the first call gets the rows."""
-
-        def wrapped() -> Any:
-            repeated = ("param_grad", optimizer) in self._done
-            loss = closure()
-            if repeated:
-                self._run_kind("param_grad", optimizer, quiet=True)
-            self._read("param_grad", optimizer)
-            return loss
-
-        return wrapped
-
-    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._depth -= 1
-        if self._depth > 0:
-            return
-        while self._before:
-            self._update(*self._before.pop(0))
-        self.steps_taken += 1
-        self._finish(optimizer)
+    def _fingerprint(self, holder: Holder) -> object:
+        return fingerprint(parameters_of([holder]) if holder else [e.get() for e in self._watched if not e.was_held])
 
     def _prepare(self, optimizer: Optimizer) -> None:
         self._read("param_grad", optimizer)
         self._read("param", optimizer)
 
-    def _finish(self, optimizer: Optimizer) -> None:
-        self._done -= {("param_grad", optimizer), ("param", optimizer)}
-        self._stepped.add(optimizer)
-        if len(self._optimizers) > 1:
-            self._spent[optimizer] = _versions(optimizer)
-
-    def _held_by(self, optimizer: Optimizer | None) -> Found:
-        holders = [optimizer] if optimizer else self._optimizers
-        held = {id(parameter) for each in holders for group in each.param_groups for parameter in group["params"]}
-        found = [(each, parameter) for each in self._watched if _has_values(parameter := each.get())]
-        for each, parameter in found:
-            # It stays so: after an evaluation, FSDP leaves a gathered copy in the parameter's place.
-            each.was_held |= id(parameter) in held
-        return [(each, p) for each, p in found if (id(p) in held if optimizer else not each.was_held)]
-
-    def _wanted(self, taps: list[Tap], due: int, tensor: Tensor) -> list[Tap]:
-        """Rank 0 speaks for a tensor that every rank holds whole. The others only follow its changes."""
-        taps = [tap for tap in taps if tap.bit & due]
-        return [tap for tap in taps if tap.spec.changes] if self._rank and not shards.is_sharded(tensor) else taps
-
-    def _read(self, kind: str, optimizer: Optimizer | None) -> None:
-        if (kind, optimizer) not in self._done:
-            self._done.add((kind, optimizer))
-            self._run_kind(kind, optimizer)
-
-    def _run_kind(self, kind: str, optimizer: Optimizer | None, quiet: bool = False) -> None:
-        due, loss_scale = self._due(), None
-        if not any(each.taps[kind] for each in self._watched):
+    def _settle_unstepped(self) -> None:
+        """A loop may skip its update, as on a NaN. And of several optimizers, not each steps every time."""
+        known = self.optimizers.known
+        if len(known) > 1:
+            for optimizer in known:
+                self._take_back(optimizer)
             return
-        if kind == "param_grad" and self._scaler is not None:
-            loss_scale = self._loss_scale(optimizer)
-        for each, parameter in self._held_by(optimizer):
-            if not (taps := self._wanted(each.taps[kind], due, parameter)):
+        unread = self._after_pass and ("param_grad", known[0]) not in self._done
+        if unread and not self._changes and self._fingerprint(known[0]) == self._after_pass:  # and not cleared since
+            self._prepare(known[0])
+            self._recorder.note([tap for taps, _ in self._due_on("param_grad", known[0]) for tap in taps], NOT_STEPPED)
+
+    def _take_back(self, holder: Holder) -> None:
+        if rows := self._done.pop(("param_grad", holder), None):
+            step = self._recorder.step
+            step.rows, step.shards = ([row for row in each if row[3] not in rows] for each in (step.rows, step.shards))
+
+    def _due_on(self, kind: str, holder: Holder) -> list[tuple[list[Tap], nn.Parameter]]:
+        due = self._due() & self._bits[kind]
+        # Once held, always held: after an evaluation, FSDP leaves a gathered copy in a parameter's place.
+        candidates = [each for each in self._watched if holder or not each.was_held] if due else []
+        held = set(map(id, parameters_of([holder] if holder else self.optimizers.known))) if candidates else set()
+        found = []
+        for each in candidates:
+            parameter = each.get()
+            is_held = id(parameter) in held
+            each.was_held |= is_held
+            if is_held != bool(holder) or parameter is None or type(parameter) is nn.UninitializedParameter:
                 continue
+            taps = [tap for tap in each.taps[kind] if tap.bit & due]
+            if self._rank and not shards.is_sharded(parameter):  # Rank 0 speaks for it. Others follow its changes.
+                taps = [tap for tap in taps if tap.spec.changes]
+            if taps:
+                found.append((taps, parameter))
+        return found
+
+    def _read(self, kind: str, holder: Holder) -> None:
+        if self._bits[kind] and (kind, holder) not in self._done:
+            first = self._recorder.seq
+            self._run_kind(kind, holder)
+            self._done[kind, holder] = range(first, self._recorder.seq)
+
+    def _run_kind(self, kind: str, holder: Holder, quiet: bool = False) -> None:
+        loss_scale = self._loss_scale(holder) if kind == "param_grad" and self._scaler is not None else None
+        when = When(self._recorder.clock.step_phase)
+        for taps, parameter in self._due_on(kind, holder):
             tensor = parameter if kind == "param" else parameter.grad
             if tensor is None:
                 for tap in taps:
-                    tap.obstacle = _why_no_gradient(parameter, optimizer)
+                    tap.obstacle = _why_no_gradient(parameter, holder)
+            elif type(tensor) is Tensor and not (self._changes or quiet or tensor.requires_grad):  # the usual case
+                self._recorder.run(taps, tensor, when, taps[0].slot, loss_scale=loss_scale)
             elif (result := self._run(taps, tensor, quiet=quiet, loss_scale=loss_scale)) is not None:
                 if tensor.is_sparse:
                     parameter.grad = result
                 else:
                     tensor.detach().copy_(result)  # in place: DDP's buckets may be this very memory
 
-    def _loss_scale(self, optimizer: Optimizer | None) -> Tensor | None:
+    def _loss_scale(self, holder: Holder) -> Tensor | None:
         """The scale that these gradients still carry. Nobody unscales those that no optimizer holds."""
-        if optimizer is None:
+        if holder is None:
             return self._scale_of_last_pass
-        return private.loss_scale(self._scaler) if private.still_scaled(self._scaler, optimizer) else None
+        return private.loss_scale(self._scaler) if private.still_scaled(self._scaler, holder) else None
 
     def _update(self, taps: list[Tap], parameter: nn.Parameter, before: Tensor) -> None:
         after = parameter.detach()
@@ -222,17 +222,14 @@ class ParameterHooks:
         self, taps: list[Tap], tensor: Tensor, quiet: bool = False, before: Tensor | None = None, **options: Any
     ) -> Tensor | None:
         """The changed tensor, or None if the taps only read."""
-        whole = None
+        whole, tensor = None, tensor.detach()
         if shards.is_sharded(tensor):
-            whole = tensor.detach()
-            by_piece = shards.pieces_suffice(whole, taps)
+            whole, by_piece = tensor, shards.pieces_suffice(tensor, taps)
             tensor = shards.values(whole, by_piece)
             before = None if before is None else shards.values(before, by_piece)
             options["shard_of"] = whole.shape if by_piece else None
         quiet = quiet or bool(self._rank and not options.get("shard_of"))
         more = None if before is None or quiet else {"ratio": self._recorder.measure(before)}
-        if tensor.requires_grad:
-            tensor = tensor.detach()
         when = When(self._recorder.clock.step_phase)
         result = self._recorder.run(taps, tensor, when, taps[0].slot, quiet=quiet, more=more, **options)
         if result is tensor:
@@ -240,17 +237,7 @@ class ParameterHooks:
         return result if whole is None else shards.like(whole, result, bool(options["shard_of"]))
 
 
-def _has_values(parameter: Any) -> bool:
-    return isinstance(parameter, Tensor) and not nn.parameter.is_lazy(parameter)
-
-
-def _versions(optimizer: Optimizer) -> list[tuple[int, int]]:
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    return [(id(gradient), private.version_of(gradient)) for gradient in gradients]
-
-
-def _why_no_gradient(parameter: nn.Parameter, optimizer: Optimizer | None) -> str:
+def _why_no_gradient(parameter: nn.Parameter, holder: Holder) -> str:
     if not parameter.requires_grad:
         return "it is frozen (requires_grad is off)"
-    cleared = "" if optimizer else ", or it was cleared before session.step() and attach has no optimizer for it"
-    return f"its .grad is None: no backward pass reached it{cleared}"
+    return "its .grad is None: no backward pass reached it" + ", or it was cleared before session.step()" * (not holder)

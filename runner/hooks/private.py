@@ -1,13 +1,15 @@
 """Every private PyTorch name that we use. tests/test_private.py pins what each one does."""
 
+import contextlib
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Node = Any  # an autograd node; C++ and Python nodes share an interface but no class
 DispatchMode = TorchDispatchMode  # sees every op below autograd, in the backward pass too
@@ -29,7 +31,7 @@ _HOOK_TABLES = (
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 running_node: Callable[[], Node] = torch._C._current_autograd_node
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
-is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
 def node_number(node: Node) -> int:
@@ -60,10 +62,42 @@ def inside_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def saved_tensor_region() -> object | None:
-    """Something that is the same throughout one non-reentrant checkpoint, and differs between two."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks[0] if hooks and "checkpoint" in getattr(hooks[0], "__qualname__", "") else None
+class Region(NamedTuple):
+    """A non-reentrant checkpoint."""
+
+    identity: object
+    repeat: object | None  # while it is being recomputed: something that stands for this one recompute
+
+
+def checkpoint_regions() -> list[Region]:
+    """Those that enclose the running code, innermost first. Each is known only to its saved-tensor hooks."""
+    autograd: Any = torch._C._autograd
+    stack = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):  # only the top can be seen
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    regions = []
+    for pack, _ in stack:
+        if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
+            function = inspect.unwrap(pack)
+            known = dict(zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__)))
+            regions.append(
+                Region(known["frame"], None) if "frame" in known else Region(known["target_frame_ref"](), pack)
+            )
+    return regions
+
+
+def unseen_by_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """A selective checkpoint expects its recompute to run every op again, and ours run only once."""
+    return _disable_current_modes() if dispatch_modes() and checkpoint_regions() else contextlib.nullcontext()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Inside `torch.func`, or a batch of gradients, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def top_function_mode() -> object | None:
@@ -73,6 +107,11 @@ def top_function_mode() -> object | None:
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, this keeps both names of a module that is listed twice."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table. Reading it is many times quicker than `getattr`, and never computes a parametrized weight."""
+    return module._parameters
 
 
 def hook_tables(module: nn.Module) -> list["OrderedDict[int, Any]"]:
@@ -86,7 +125,7 @@ def loss_scale(scaler: Any) -> Tensor | None:
 
 
 def still_scaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
-    state = scaler._per_optimizer_states.get(id(optimizer)) if scaler.is_enabled() else None
+    state = scaler._per_optimizer_states.get(id(optimizer))
     return state is None or state["stage"].name == "READY"
 
 

@@ -5,50 +5,47 @@ checkpointing it is also the only call that has a graph, so its gradients need t
 """
 
 import collections
+import itertools
 import weakref
-from typing import NamedTuple
 
 from runner.hooks import private
 from runner.hooks.graph import born
 from runner.hooks.taps import Site, Visit
 
 
-class _Original(NamedTuple):
-    visit: Visit
-    next_node: int
-    region: object | None
-
-
 class Recomputes:
     def __init__(self) -> None:
-        # By site and by the number of backward passes that were in progress: checkpoints nest.
-        self._calls: dict[tuple[Site, int], list[_Original]] = {}
-        self._repeated: collections.Counter[tuple[Site, int, int]] = collections.Counter()
+        # Non-reentrant checkpoints have an object each, and one for each time that they are recomputed.
+        self._in_region: weakref.WeakKeyDictionary[object, dict[Site, list[Visit]]] = weakref.WeakKeyDictionary()
+        self._repeats: weakref.WeakKeyDictionary[object, collections.Counter[Site]] = weakref.WeakKeyDictionary()
+        # Reentrant ones are known by the number of their node, and by how many backward passes were in progress.
+        self._in_function: dict[tuple[Site, int], list[tuple[int, Visit]]] = {}
+        self._by_node: collections.Counter[tuple[Site, int, int]] = collections.Counter()
 
     def remember(self, site: Site, visit: Visit, depth: int) -> None:
-        region = private.saved_tensor_region()
-        if region is not None or private.inside_function():
-            # A weak reference, since the region's object holds the checkpoint's inputs.
-            original = _Original(visit, private.next_node_number(), region and weakref.ref(region))
-            self._calls.setdefault((site, depth), []).append(original)
+        for region in itertools.takewhile(lambda each: each.repeat is None, private.checkpoint_regions()):
+            self._in_region.setdefault(region.identity, {}).setdefault(site, []).append(visit)
+        if private.inside_function():
+            self._in_function.setdefault((site, depth), []).append((private.next_node_number(), visit))
 
     def original_of(self, site: Site, depth: int) -> Visit | None:
-        calls, node = self._calls.get((site, depth - 1)), private.running_node()
-        if not calls or node is None:
+        if region := next((each for each in private.checkpoint_regions() if each.repeat), None):
+            visits = self._in_region.get(region.identity, {}).get(site, [])
+            counter = self._repeats.setdefault(region.repeat, collections.Counter())
+            counter[site] = count = counter[site] + 1
+        elif (node := private.running_node()) is not None:  # The region ran just after this node was made.
+            number = born(node)
+            visits = [visit for made, visit in self._in_function.get((site, depth - 1), []) if made > number]
+            key = (site, private.backward_id(), number)
+            self._by_node[key] = count = self._by_node[key] + 1
+        else:
             return None
-        number = born(node)
-        if "checkpoint" in node.name().lower():  # Reentrant: the region ran just after this node was made.
-            region = [call for call in calls if call.next_node > number]
-        else:  # This node is the last one of its region, and has asked for a tensor that was not kept.
-            last = max((i for i, call in enumerate(calls) if call.next_node <= number), default=0)
-            first = last
-            while first and calls[first - 1].region is calls[last].region:
-                first -= 1
-            region = calls[first:]
-        key = (site, private.backward_id(), number)
-        self._repeated[key] += 1
-        return region[min(self._repeated[key], len(region)) - 1].visit._replace(again=True) if region else None
+        return visits[count - 1]._replace(again=True) if count <= len(visits) else None
 
-    def clear(self) -> None:
-        self._calls.clear()
-        self._repeated.clear()
+    def end_step(self, step: int) -> None:
+        """This step's calls stay for one more, in case it was ended between its forward and its backward pass."""
+        if self._in_function:
+            calls = self._in_function.items()
+            kept = {key: [call for call in each if call[1].step == step] for key, each in calls if not key[1]}
+            self._in_function = {key: each for key, each in kept.items() if each}
+        self._by_node.clear()

@@ -45,10 +45,11 @@ class Recorder:
         shard_of: torch.Size | None = None,  # the whole's shape, if `tensor` is this rank's piece
         more: dict[str, Any] | None = None,  # further columns
         dtype: torch.dtype | None = None,  # for the row, if `tensor` was widened
+        step: int | None = None,  # that of the original call, for a recompute
     ) -> Tensor:
         """Returns the tensor as the last action leaves it: the same object if none changed it."""
         if private.is_transformed(tensor):
-            self.note(taps, "tensors inside a torch.func transform, such as vmap, cannot be read or changed")
+            self.note(taps, "tensors inside a torch.func transform or a vectorised Jacobian cannot be read or changed")
             return tensor
         seen = value = tensor if loss_scale is None else _unscaled(tensor, loss_scale)
         measured = None
@@ -60,9 +61,10 @@ class Recorder:
             if spec.changes:
                 if not self._can_change(tap, value, source):
                     continue
-                amount = spec.amount(self.clock.step) if spec.amount else None
+                step = self.clock.step if step is None else step
+                amount = spec.amount(step) if spec.amount else None
                 value = actions.change(
-                    value, actions.Firing(tap, amount or 0.0, self._identity(tap, when, slot), source)
+                    value, actions.Firing(tap, amount or 0.0, self._identity(tap, step, when, slot), source)
                 )
                 measured, columns = None, {**(more or {}), "amount": amount} if spec.amount else more
             if quiet:
@@ -70,7 +72,8 @@ class Recorder:
             if measured is None:
                 measured = self.measure(value)
             if spec.stats or spec.functions or spec.action == "save":
-                columns = {**(columns or {}), **self._extras(tap, value.detach())}
+                with private.unseen_by_checkpoint():
+                    columns = {**(columns or {}), **self._extras(tap, value.detach())}
             if value.is_complex():
                 self.note([tap], "complex values have no real mean, std, min or max, so those are null")
             shape = shard_of or (_nested_shape(value) if value.is_nested else value.shape)
@@ -84,7 +87,11 @@ class Recorder:
         return value if loss_scale is None else (value * loss_scale.to(value.device)).to(tensor.dtype)
 
     def measure(self, tensor: Tensor) -> Any:
-        found = moments.measure(tensor)
+        if private.dispatch_modes():
+            with private.unseen_by_checkpoint():
+                found = moments.measure(tensor)
+        else:
+            found = moments.measure(tensor)
         return self.step.transfer.hold(found) if isinstance(found, Tensor) else found
 
     def _can_change(self, tap: Tap, tensor: Tensor, source: Tensor | None) -> bool:
@@ -95,9 +102,9 @@ class Recorder:
         self.note([tap], f"{tap.spec.action} leaves integer and bool tensors as they are")
         return False
 
-    def _identity(self, tap: Tap, when: When, slot: str) -> tuple[object, ...]:
+    def _identity(self, tap: Tap, step: int, when: When, slot: str) -> tuple[object, ...]:
         rank = 0 if tap.label.kind in PARAMETER_KINDS else self._rank  # replicas must stay equal
-        return (self._seed, rank, tap.spec.key, *tap.label, self.clock.step, *when, slot)
+        return (self._seed, rank, tap.spec.key, *tap.label, step, *when, slot)
 
     def _extras(self, tap: Tap, tensor: Tensor) -> dict[str, Any]:
         spec, hold = tap.spec, self.step.transfer.hold

@@ -48,10 +48,6 @@ def attach(
     layout = Layout(model, presets.load_specs(hooks))
     compiled.check(layout)
     optimizers = [_plain(each) for each in values.as_list(optimizer)] if optimizer is not None else []
-    for spec in layout.specs:
-        needs_optimizer = "update" in spec.kinds or ("param_grad" in spec.kinds and scaler is not None)
-        if needs_optimizer and not optimizers and not spec.optional:
-            raise RunnerError(f"{spec.key} is read at the optimizer's step. Pass optimizer= to attach.")
     budget = values.number(save_budget_gb, "save_budget_gb", 0)
     return Session(layout, folder.dated_path() if path is None else Path(path).expanduser(), optimizers, scaler, budget)
 

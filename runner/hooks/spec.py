@@ -132,8 +132,10 @@ def _check_action_fields(action: str, given: dict[str, Any]) -> None:
         if owners and action not in owners:
             raise RunnerError(f"action '{action}' takes no {field}. Remove it, or set action: {owners[0]}.")
     needed = [field for field in ACTION_FIELDS[action] if field != "units"]
-    if needed and sum(field in given for field in needed) != 1:
-        raise RunnerError(f"action '{action}' needs {'one of ' * (len(needed) > 1)}{' or '.join(needed)}.")
+    if needed and not given.keys() & needed:
+        raise RunnerError(f"action '{action}' needs {' or '.join(needed)}.")
+    if len(given.keys() & needed) > 1:
+        raise RunnerError(f"both {' and '.join(needed)} are set. Remove one, or set it to null.")
 
 
 def _kinds(names: tuple[str, ...], action: str) -> tuple[str, ...]:

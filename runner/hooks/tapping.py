@@ -41,7 +41,7 @@ class Call:
         self._versions = {id(t): private.version_of(t) for _, t in self._inputs if tracking and t.requires_grad}
 
     def _begin(self, in_place: bool) -> None:
-        plan, when, _ = self._visit
+        plan, when = self._visit.plan, self._visit.when
         arguments = nest.arguments(self.args, self.kwargs)
         given = nest.tensors(arguments)
         if given and in_place and plan.changes_forward:
@@ -67,15 +67,15 @@ class Call:
             slot, result = _updated(found, changes)[0]
             changes[slot] = self._overwritten.copy_(result)
         if plan.changes_backward:
-            # A returned input needs a node of its own, or a change would reach a skip connection's gradient too.
-            changes |= {slot: tensor.clone() for slot, tensor in _updated(found, changes) if self._is_input(tensor)}
+            # Without a node of its own, a change would reach the tensor's other users too, such as a skip connection.
+            changes |= {slot: _alias(tensor) for slot, tensor in _updated(found, changes) if self._is_handed_on(tensor)}
         if plan.has_gradients:
             self._plant(_updated(found, changes))
         return nest.replaced(output, changes) if changes else output
 
     def _run(self, taps: list[Tap], tensors: Slots) -> dict[str, Tensor]:
         """The tensors that the taps changed, by slot."""
-        plan, when, again = self._visit
+        plan, when, step, again = self._visit
         changes: dict[str, Tensor] = {}
         if not taps or (again and not plan.changes_forward):
             return changes
@@ -84,7 +84,7 @@ class Call:
         for index, (slot, tensor) in enumerate(tensors):
             bypassed = bypasses and self._inputs and any(spec.slots or not index for spec in bypasses)
             source = self._inputs[0][1] if bypassed else None
-            result = self._recorder.run(taps, tensor, when, slot, quiet=again, source=source)
+            result = self._recorder.run(taps, tensor, when, slot, quiet=again, source=source, step=step)
             if result is not tensor:
                 changes[slot] = result
         if not tensors:
@@ -92,12 +92,15 @@ class Call:
                 tap.obstacle = f"its {tap.label.kind} holds no tensor"
         return changes
 
-    def _is_input(self, tensor: Tensor) -> bool:
+    def _is_handed_on(self, tensor: Tensor) -> bool:
+        """An input or a parameter that the call returns as it is."""
+        if tensor.requires_grad and tensor.is_leaf:
+            return torch.is_grad_enabled()
         return id(tensor) in self._versions and self._versions[id(tensor)] == private.version_of(tensor)
 
     def _plant(self, outputs: Slots) -> None:
-        plan, when, _ = self._visit
-        returned = [slot for slot, tensor in outputs if self._is_input(tensor)]
+        plan, when = self._visit.plan, self._visit.when
+        returned = [slot for slot, tensor in outputs if self._is_handed_on(tensor)]
         if self._probes:
             tracked = [tensor for _, tensor in outputs if tensor.requires_grad]
             places = [place for tensor in tracked if (place := self._gradients.locate([], tensor))]
@@ -109,6 +112,11 @@ class Call:
             probe.passed_through = probe.slot in returned
             self._probes.append(probe)
         self._gradients.plant(self._probes)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A view, so that overwriting it still overwrites the tensor, wherever a view can be had."""
+    return tensor.view_as(tensor) if tensor.layout is torch.strided and not tensor.is_nested else tensor.clone()
 
 
 def _updated(tensors: Slots, changes: dict[str, Tensor]) -> Slots:

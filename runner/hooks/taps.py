@@ -89,4 +89,5 @@ class Visit(NamedTuple):
 
     plan: Plan
     when: When
+    step: int
     again: bool = False  # a checkpoint's recompute: apply changes, but write no forward rows

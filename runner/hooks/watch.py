@@ -16,7 +16,7 @@ from runner.hooks.calls import CallHooks
 from runner.hooks.clock import Clock
 from runner.hooks.gradients import GradientHooks
 from runner.hooks.layout import Layout
-from runner.hooks.parameters import ParameterHooks
+from runner.hooks.parameters import NEVER_STEPPED, NOT_STEPPED, ParameterHooks
 from runner.hooks.ranks import Ranks
 from runner.hooks.recorder import Recorder
 from runner.hooks.saving import Saver
@@ -38,6 +38,7 @@ class Watch:
         save_budget_gb: float,
         seed: int,
     ) -> None:
+        scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.layout = layout
         self.clock = Clock(layout.specs, 0)
         self._ranks = ranks
@@ -48,6 +49,7 @@ class Watch:
         self.calls = CallHooks(self._recorder, self.gradients)
         watched = list(layout.parameters.values())
         self.parameters = ParameterHooks(self._recorder, watched, optimizers, scaler, ranks.rank)
+        self.gradients.before_pass.append(self._before_backward)
         self.gradients.after_pass += [self.parameters.after_backward, self._check_for_forgotten_step]
         self._fired_earlier: set[silence.Key] = set()
         self._warned = False
@@ -59,8 +61,8 @@ class Watch:
             stack.callback(self._writer.close)
             stack.callback(lambda: private.forget_compiled_code() if self.calls.was_compiled else None)
             private.forget_compiled_code()
-            stack.enter_context(engine.listening(self.gradients.during_pass))
-            stack.enter_context(self.parameters.installed())
+            stack.enter_context(engine.listening(self.gradients.run_pass))
+            stack.enter_context(self.parameters.optimizers.installed())
             for watched in self.layout.modules.values():
                 if isinstance(watched.module, torch.jit.ScriptModule):
                     self._recorder.note(watched.site.taps + watched.op_taps, "TorchScript modules take no hooks")
@@ -131,6 +133,8 @@ class Watch:
         state = self.state()
         silent = silence.never_fired(self.layout, set(state["fired"]), self.clock.ever_due)
         notes = [dict(zip(("hook", "target", "kind", "reason"), note)) for note in state["notes"]]
+        if not self.parameters.optimizers.ever_stepped:
+            notes = [note | {"reason": NEVER_STEPPED} if note["reason"] == NOT_STEPPED else note for note in notes]
         return {"steps": self.clock.step, "never_fired": silent, "notes": [n for n in notes if n not in silent]}
 
     def _submit(self, combine: bool = True) -> None:
@@ -146,7 +150,7 @@ class Watch:
 
     def _end_last_step(self) -> None:
         """An evaluation after the last step is no mistake. Training that was never ended is."""
-        trained = self.gradients.passes or self.parameters.steps_taken
+        trained = self.gradients.passes or self.parameters.optimizers.steps_taken
         started = self._recorder.step.rows or any(self.clock.calls.values())
         if trained or started:
             step = self.clock.step
@@ -154,8 +158,13 @@ class Watch:
             if (trained or not step) and not self._warned:
                 warn(f"The session ended in the middle of step {step}, whose rows were kept. {FORGOTTEN}.")
 
+    def _before_backward(self) -> None:
+        self.clock.has_gradients = True
+        self.parameters.before_backward()
+
     def _check_for_forgotten_step(self) -> None:
-        suspicious = self.parameters.steps_taken >= FORGOTTEN_AFTER or self.gradients.passes >= 100 * FORGOTTEN_AFTER
+        steps, passes = self.parameters.optimizers.steps_taken, self.gradients.passes
+        suspicious = steps >= FORGOTTEN_AFTER or passes >= 100 * FORGOTTEN_AFTER
         if suspicious and not self._warned:
             self._warned = True
             warn(f"Training goes on, but the trace is still at step {self.clock.step}. {FORGOTTEN}.")

@@ -54,7 +54,7 @@ def _track(setup: Setup, batches: list[Batch]) -> Origin | None:
     names = {memory(tensor): "the batch" for _, tensor in nest.tensors(moved)}
     for what, named in (("parameter", setup.model.named_parameters()), ("buffer", setup.model.named_buffers())):
         names |= {memory(tensor): f"{what} {name}" for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
-    tracker, total = Tracker(names), sum(batch.size for batch in batches)
+    tracker, total = Tracker(names), sum(map(setup.task.count, batches))
     with contextlib.ExitStack() as stack:
         for entry in {id(entry.module): entry for entry in reversed(setup.layout.entries)}.values():
             enter = functools.partial(_push, tracker.modules, entry.path)
@@ -68,7 +68,7 @@ def _track(setup: Setup, batches: list[Batch]) -> Origin | None:
             if origin := tracker.origin_of(loss):
                 return origin
             with tracker:
-                loss = loss if setup.task.name == "sum" else loss * (batch.size / max(total, 1))
+                loss = loss if setup.task.name == "sum" else loss * (setup.task.count(batch) / max(total, 1))
                 (setup.scaler.scale(loss) if setup.scaler else loss).backward()
         with tracker:
             assert setup.watch

@@ -112,7 +112,7 @@ def _true_gradients(config: dict[str, Any], reading: list[Spec]) -> list[Check]:
     setup = scratch.build(config, specs)
     with scratch.folder() as path:
         with scratch.watching(setup, path) as watch:
-            loss = setup.backward([setup.probe_batch()], input_gradients=True).loss
+            loss = setup.metrics(setup.backward([setup.probe_batch()], input_gradients=True))["loss"]
         rows = [row for row in scan.read(path).to_pylist() if row["saved"]]
         traced = {(r["kind"], r["target"], r["call"], r["slot"]): tensors.load_tensor(path, r) for r in rows}
     noted = {(note[2], note[1]) for note in watch.state()["notes"]}
@@ -136,8 +136,7 @@ def _against_reference(
             reference = Reference(scratch.build(config, [], eager=True), kind, paths, reference.overwritten)
     except RuntimeError as error:  # reentrant checkpoints, for one, do not work with autograd.grad
         return Check(name, "not checked", f"autograd.grad cannot run on this model: {str(error).splitlines()[0]}")
-    samples = 1 if setup.task.name == "sum" else setup.probe_batch().size
-    if not math.isclose(reference.loss * samples, loss, rel_tol=tolerance, abs_tol=1e-12):
+    if not math.isclose(reference.loss, loss, rel_tol=tolerance, abs_tol=1e-12):
         return Check(name, "not checked", "the reference pass gives another loss, so it is no reference")
     slots = {(tap.label.target, tap.slot) for tap in taps}
     expected = {

@@ -19,7 +19,10 @@ def not_updated(evidence: Evidence, limits: Limits) -> list[Finding]:
     gradients, values, updates = (evidence.rows(kind) for kind in ("param_grad", "param", "update"))
     reached = evidence.rows("grad_output").groupby("target")["norm"].agg(["max", "size"])
     reached = reached.index[(reached["max"] > 0) & (reached["size"] >= 3)]
-    unstepped = [name for name, _ in evidence.never_fired("param_grad", "never stepped") if name in reached]
+    notes = [note for note in evidence.run.record["notes"] if isinstance(note, dict)]
+    named = [str(note.get("target")) for note in notes if "never stepped" in str(note.get("reason"))]
+    named += [name for name, _ in evidence.never_fired("param_grad", "never stepped")]
+    unstepped = [name for name in dict.fromkeys(named) if name in reached]
     if unstepped and not evidence.is_half:
         text = f"{unstepped[0]} gets a gradient, but its optimizer never stepped.{also(unstepped[1:])}"
         return [Finding("not_updated", "warning", unstepped[0], 0, text, "Call optimizer.step() after backward().")]
@@ -64,7 +67,7 @@ def update_ratio(evidence: Evidence, limits: Limits) -> list[Finding]:
         return []
     if "update" not in evidence.recorded:
         if not evidence.config:
-            raise MissingDataError(f"It needs updates. Pass optimizer= to attach, with 'health' or the spec {_SPEC}.")
+            raise MissingDataError(f"It needs updates: a torch optimizer's steps, with 'health' or the spec {_SPEC}.")
         if evidence.survey.last_step == 0 and evidence.curves.bad_loss == 0:
             return []
         raise needs("the parameters' updates", _SPEC)

@@ -43,7 +43,15 @@ def _pointer_code(typing: Any, address: Any) -> Any:
     return types.voidptr(address), emit
 
 
+def _wide_code(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` does not know it
+
+    return types.none(), emit
+
+
 _pointer = intrinsic(_pointer_code)
+_prefer_wide_vectors = intrinsic(_wide_code)  # LLVM leaves AVX-512 at half width unless it is asked
 
 
 @_compiled
@@ -52,17 +60,13 @@ def _as_float(bits: Any) -> Any:
 
 
 @_compiled
-def _ordered(bits: Any) -> Any:
-    """Turn a float's bits into an integer that sorts as the float does. It is its own inverse."""
-    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
-
-
-@_compiled
 def _moments(words: Any, shift: int) -> tuple[float, ...]:
     """`words << shift` are the bits of float32 values."""
+    _prefer_wide_vectors()
     pivot = _as_float(words[0] << shift)
     total = squares = zeros = 0.0
-    low = high = _ordered(np.int32(words[0] << shift))
+    signed_max = np.int32(words[0] << shift)
+    unsigned_min = unsigned_max = np.uint32(signed_max)
     for start in range(0, len(words), BLOCK):
         block = words[start : start + BLOCK]
         block_zeros = np.int32(0)
@@ -71,8 +75,8 @@ def _moments(words: Any, shift: int) -> tuple[float, ...]:
             deviation = _as_float(bits) - pivot
             total += deviation
             squares += deviation * deviation
-            key = _ordered(bits)
-            low, high = min(low, key), max(high, key)
+            signed_max = max(signed_max, bits)
+            unsigned_min, unsigned_max = min(unsigned_min, np.uint32(bits)), max(unsigned_max, np.uint32(bits))
             block_zeros = np.int32(block_zeros + (np.int32(bits & 0x7FFFFFFF) == 0))
         zeros += block_zeros
     nans = infs = 0.0
@@ -83,16 +87,10 @@ def _moments(words: Any, shift: int) -> tuple[float, ...]:
             infs += magnitude == INFINITY
     count = float(len(words))
     spread = max(squares - total * total / count, 0.0)
-    return (
-        count,
-        pivot + total / count,
-        spread,
-        _as_float(_ordered(low)),
-        _as_float(_ordered(high)),
-        zeros,
-        nans,
-        infs,
-    )
+    # As integers, floats of one sign sort by magnitude. The sign bit puts negative ones last, or first if signed.
+    low = unsigned_max if np.int32(unsigned_max) < 0 else unsigned_min
+    high = np.uint32(signed_max) if signed_max >= 0 else unsigned_min
+    return count, pivot + total / count, spread, _as_float(low), _as_float(high), zeros, nans, infs
 
 
 @_compiled

@@ -129,7 +129,7 @@ def _in_python(tensor: Tensor) -> Moments:
 
 def _packed(tensor: Tensor) -> Tensor:
     """The tensor itself if its values fill one stretch of memory, in whatever order; else a copy that does."""
-    if tensor.is_neg() or not tensor.data_ptr():
+    if tensor.is_neg() or not tensor.data_ptr():  # values that are not simply what the memory holds
         return tensor.detach().clone(memory_format=torch.contiguous_format)
     if tensor.is_contiguous():
         return tensor
