@@ -1,11 +1,10 @@
 """What watching adds to a training step.
 
 Contenders take turns in one process, in a new order each round, and each turn is divided by the unhooked turn of
-its round. Every turn ends by waiting for the disk, so that no contender's writing is billed to the next one.
+its round. A turn trains a fresh copy of the model, and its time includes closing the trace on disk.
 """
 
 import argparse
-import contextlib
 import random
 import statistics
 import tempfile
@@ -25,33 +24,32 @@ def compare(
     workload: Workload, watchers: dict[str, Watcher], device: str, seconds: float, rounds: int, unit: int = 1
 ) -> dict[str, float]:
     """The unhooked step in milliseconds, and each contender's median ratio. A turn is a multiple of `unit` steps."""
-    times: dict[str, list[float]] = {name: [] for name in ("unhooked", *watchers)}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        contenders = {
-            name: stack.enter_context(watcher(Trainee(workload, device), Path(folder, name)))
-            for name, watcher in {"unhooked": workloads.unhooked, **watchers}.items()
-        }
-        for contender in contenders.values():
-            _turn(contender, 3, device)
-        count = unit * max(1, round(seconds / _turn(contenders["unhooked"], 5, device) / unit))
-        order = list(contenders)
-        for number in range(rounds):
-            random.Random(number).shuffle(order)
-            for name in order:
-                times[name].append(_turn(contenders[name], count, device))
+    contenders = {"unhooked": workloads.unhooked, **watchers}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for watcher in contenders.values():  # imports and kernels load here
+        _turn(workload, watcher, device, 1)
+    count = unit * max(1, round(seconds / _turn(workload, workloads.unhooked, device, 5) / unit))
+    order = list(contenders)
+    for number in range(rounds):
+        random.Random(number).shuffle(order)
+        for name in order:
+            times[name].append(_turn(workload, contenders[name], device, count))
     base = times.pop("unhooked")
     ratios = {name: statistics.median(a / b for a, b in zip(each, base)) for name, each in times.items()}
     return {"unhooked ms": 1000 * statistics.median(base), **ratios}
 
 
-def _turn(contender: workloads.Contender, count: int, device: str) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        contender.step()
-    contender.flush()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count
+def _turn(workload: Workload, watcher: Watcher, device: str, count: int) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    with tempfile.TemporaryDirectory() as folder:
+        with watcher(Trainee(workload, device), Path(folder, "run")) as step:
+            step(), step()
+            wait()
+            start = time.perf_counter()
+            for _ in range(count):
+                step()
+        wait()
+        return (time.perf_counter() - start) / count
 
 
 def main(words: list[str] | None = None) -> None:
@@ -80,7 +78,7 @@ def _sparse(workload: Workload, device: str, seconds: float, rounds: int) -> dic
     if compare(workload, {}, device, 0, 3)["unhooked ms"] < 30:
         return compare(workload, SPARSE, device, seconds, 2 * rounds + 1, unit=100)
     parts = compare(
-        workload, {"idle": workloads.ours("full", start=10**9), "full": OURS["full"]}, device, 0, 3 * rounds
+        workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, 2 * rounds + 1
     )
     return {
         "unhooked ms": parts["unhooked ms"],

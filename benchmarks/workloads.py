@@ -4,10 +4,9 @@ import contextlib
 import copy
 import importlib.util
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,18 +18,10 @@ from torch import Tensor, nn
 
 import runner
 from runner.hooks import presets
-from runner.hooks.session import watch_of
 
 Workload = tuple[nn.Module, Tensor, Tensor]
 Step = Callable[[], object]
-
-
-class Contender(NamedTuple):
-    step: Step
-    flush: Callable[[], object] = lambda: None
-
-
-Watcher = Callable[["Trainee", Path], contextlib.AbstractContextManager[Contender]]
+Watcher = Callable[["Trainee", Path], contextlib.AbstractContextManager[Step]]
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "convnet": lambda: (ConvNet(), torch.randn(64, 1, 28, 28), torch.randint(10, (64,))),
@@ -67,8 +58,8 @@ class Trainee:
 
 
 @contextlib.contextmanager
-def unhooked(trainee: Trainee, folder: Path) -> Iterator[Contender]:
-    yield Contender(trainee.step)
+def unhooked(trainee: Trainee, folder: Path) -> Iterator[Step]:
+    yield trainee.step
 
 
 def ours(preset: str, **fields: Any) -> Watcher:
@@ -77,10 +68,9 @@ def ours(preset: str, **fields: Any) -> Watcher:
     }
 
     @contextlib.contextmanager
-    def watch(trainee: Trainee, folder: Path) -> Iterator[Contender]:
-        warnings.filterwarnings("ignore", "The hook .* never fired")
+    def watch(trainee: Trainee, folder: Path) -> Iterator[Step]:
         with runner.attach(trainee.model, specs, folder, optimizer=trainee.optimizer) as session:
-            yield Contender(lambda: session.step({"loss": trainee.step()}), watch_of(session).flush)
+            yield lambda: session.step({"loss": trainee.step()})
 
     return watch
 
@@ -113,22 +103,22 @@ def _by_hand(trainee: Trainee, keep: Callable[[str, dict[str, float]], object]) 
 
 
 @contextlib.contextmanager
-def hand_written(trainee: Trainee, folder: Path) -> Iterator[Contender]:
+def hand_written(trainee: Trainee, folder: Path) -> Iterator[Step]:
     rows: list[Any] = []
-    yield Contender(_by_hand(trainee, lambda name, found: rows.append((name, found))))
+    yield _by_hand(trainee, lambda name, found: rows.append((name, found)))
 
 
 @contextlib.contextmanager
-def tensorboard(trainee: Trainee, folder: Path) -> Iterator[Contender]:
+def tensorboard(trainee: Trainee, folder: Path) -> Iterator[Step]:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(folder)) as writer:
         step = _by_hand(trainee, lambda name, found: [writer.add_scalar(f"{name}/{k}", v) for k, v in found.items()])
-        yield Contender(step, writer.flush)
+        yield step
 
 
 @contextlib.contextmanager
-def torchlens(trainee: Trainee, folder: Path) -> Iterator[Contender]:
+def torchlens(trainee: Trainee, folder: Path) -> Iterator[Step]:
     """Activations and parameter gradients. It cannot watch the gradients of activations."""
     from torchlens import trackers
 
@@ -142,7 +132,7 @@ def torchlens(trainee: Trainee, folder: Path) -> Iterator[Contender]:
             trainee.step()
 
     with contextlib.closing(session):
-        yield Contender(step)
+        yield step
 
 
 def rivals() -> dict[str, Watcher]:

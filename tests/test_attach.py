@@ -163,6 +163,21 @@ def test_the_save_budget_stops_saving_and_not_training():
     assert "budget" in seen.reasons()
 
 
+def test_hooks_are_lifted_while_nothing_is_due_and_come_back_in_their_place():
+    model, hooked = nn.Sequential(nn.Identity()), []
+    with watched(model, save("0", "output", every=5), step=False) as seen:
+        for step in range(9):
+            hooked.append(bool(model[0]._forward_pre_hooks))
+            if step == 3:
+                mine = model[0].register_forward_hook(lambda module, args, output: output + 1)
+            model(torch.ones(1))
+            seen.session.step()
+    mine.remove()
+    assert hooked == [step % 5 < 2 for step in range(9)]
+    assert seen.values() == [[1], [1]]
+    assert_untouched(model)
+
+
 def test_misuse_is_explained():
     session = runner.attach(small(), {"target": "**", "kind": CALL_KINDS, "optional": True}, "run")
     with pytest.raises(runner.RunnerError, match="inside `with"):

@@ -76,6 +76,16 @@ def test_reading_changes_no_bit_and_a_model_that_has_already_run_is_seen():
     assert results[0][0] == 0 < results[1][0]
 
 
+def test_a_model_that_is_first_compiled_while_nothing_is_due():
+    model = build()
+    network = torch.compile(model, backend="aot_eager")
+    with watched(model, save("head", "output", start=5), step=False) as seen:
+        for step in range(7):
+            (model if step < 3 else network)(torch.ones(4))
+            seen.session.step()
+    assert list(seen.trace.step) == [5, 6]
+
+
 def test_a_model_with_a_graph_break_of_its_own():
     def forward(self, x):
         for layer in self.layers:

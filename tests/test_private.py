@@ -153,6 +153,7 @@ def test_the_compiler():
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     compiled(leaf(1)), compiled(leaf(1))
     assert (traced, len(called)) == ([False, True], 2)
+    assert private.compiled_functions() > 0
     private.forget_compiled_code()
     compiled(leaf(1))
     assert len(traced) == 4

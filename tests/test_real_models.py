@@ -119,6 +119,16 @@ def test_the_fused_inference_kernel_is_kept_and_the_gap_is_named(padded):
     assert "layers.0.linear1: in inference PyTorch runs this as one fused kernel" in seen.reasons()
 
 
+def test_the_fused_kernel_is_kept_while_nothing_is_due():
+    model, x = build(MODELS[3])
+    with torch.no_grad():
+        expected = model.eval()(x)
+        with watched(model, {"target": "**", "kind": "output", "start": 9}) as seen:
+            for _ in range(4):
+                assert torch.equal(model(x), expected)
+                seen.session.step()
+
+
 def test_a_change_inside_a_fusable_layer_is_applied():
     model, x = build(MODELS[3])
     layer = model[1].layers[0].eval()

@@ -68,6 +68,27 @@ def test_every_path_agrees_with_float64(drawn):
     assert_true(finished(moments.merge([moments.measure(piece) for piece in tensor.tensor_split(3, dim=2)])), tensor)
 
 
+def test_the_number_of_threads_changes_no_bit():
+    x, results = torch.randn(1_000_003), set()
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            results.add(moments.measure(x))
+    finally:
+        torch.set_num_threads(1)
+    assert len(results) == 1
+    assert_true(finished(results.pop()), x)
+
+
+def test_the_gpu_kernel_in_tritons_interpreter_and_its_compiler():
+    """Neither needs a GPU."""
+    pytest.importorskip("triton")
+    result = python(
+        ROOT / "tests/without_gpu.py", env={"TRITON_INTERPRET": "1", "TRITON_CACHE_DIR": os.path.abspath("cache")}
+    )
+    assert result.status == 0, result.err
+
+
 def test_sums_do_not_overflow_or_drift():
     assert finished(moments.measure(torch.full((10_000,), 1000.0, dtype=torch.float16)))["norm"] == 100_000
     x = torch.randn(50_000_000, generator=torch.Generator().manual_seed(0))

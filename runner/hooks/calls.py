@@ -55,11 +55,12 @@ class CallHooks:
 
     def hooks_for(self, watched: Watched) -> tuple[Callable[..., Any], Callable[..., Any]]:
         clock, stack, traced = self._clock, self.stack, compiled.Hooks(self, watched)
+        can_rest = not isinstance(watched.module, nn.TransformerEncoderLayer)  # see registry.unnoticed
 
         def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if torch.compiler.is_compiling():
                 return traced.before(args, kwargs)
-            if clock.idle and private.backward_id() == -1:
+            if clock.idle and can_rest and private.backward_id() == -1:
                 if not stack and watched.is_root:
                     clock.calls[self._phase(module, args)] += 1
                 return None
@@ -101,7 +102,7 @@ class CallHooks:
 
     def _before(self, watched: Watched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = watched.module
-        if torch.jit.is_tracing():  # which would record our ops as the model's
+        if private.is_jit_tracing():  # which would record our ops as the model's
             return None
         if self.stack and (outer := self.stack[-1].mode):
             outer.pause()

@@ -8,6 +8,10 @@ class Clock:
 
     def __init__(self, specs: list[Spec], step: int) -> None:
         self._specs = specs
+        self._in_train, self._in_eval = (
+            sum(1 << index for index, spec in enumerate(specs) if spec.phase in (None, phase))
+            for phase in ("train", "eval")
+        )
         self.epoch = 0
         self.outermost = 0  # a serial number of the outermost forward call
         self.ever_due = 0
@@ -19,12 +23,11 @@ class Clock:
         self.micro = 0
         self.has_gradients = False  # a backward pass has filled `.grad`
         self.calls = {"train": 0, "eval": 0}
-        self.due = {"train": 0, "eval": 0}
+        due = 0
         for index, spec in enumerate(self._specs):
-            if spec.due(step):
-                for phase in (spec.phase,) if spec.phase else self.due:
-                    self.due[phase] |= 1 << index
-        self.idle = not any(self.due.values())
+            due |= spec.due(step) << index
+        self.due = {"train": due & self._in_train, "eval": due & self._in_eval}
+        self.idle = not due
 
     def begin_call(self, phase: str) -> None:
         self.phase = phase

@@ -102,9 +102,8 @@ class Marks:
         return Place(edge, view)
 
     def release_leaves(self) -> None:
-        for node in self.leaves:
-            node.metadata.pop(self.key, None)
-        self.leaves.clear()
+        while self.leaves:
+            self.leaves.pop().metadata.pop(self.key, None)
 
     def _mark(self, node: Node) -> int:
         mark = node.metadata.get(self.key)

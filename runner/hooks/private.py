@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Node = Any  # an autograd node; C++ and Python nodes share an interface but no class
 DispatchMode = TorchDispatchMode  # sees every op below autograd, in the backward pass too
 
+LIBRARY = str(torch._C.__file__)  # through which torch's OpenMP runtime can be reached
 ENGINE = "_engine_run_backward"  # in torch.autograd: both `backward` and `grad` look it up at each call
 OVERWRITE = "torch::autograd::CopySlices"  # the node of an in-place op on a view
 REBUILT_VIEW = "AsStridedBackward0"  # the node that a view gets once its memory has been overwritten
@@ -22,8 +23,8 @@ WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_mo
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
     "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
@@ -31,6 +32,7 @@ _HOOK_TABLES = (
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 running_node: Callable[[], Node] = torch._C._current_autograd_node
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
@@ -115,7 +117,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def hook_tables(module: nn.Module) -> list["OrderedDict[int, Any]"]:
-    """The dicts that hold a module's forward hooks, by handle id."""
+    """The dicts that hold a module's forward hooks, by handle id: the two with the hooks, then their options."""
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
@@ -133,6 +135,12 @@ def forget_compiled_code() -> None:
     """Compiled code neither sees hooks that were added later nor drops those that were removed."""
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
+
+
+def compiled_functions() -> int:
+    """A count that grows when the compiler meets new code."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return len(frames.input_codes.seen) if frames else 0
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -48,4 +48,4 @@ class Recomputes:
             calls = self._in_function.items()
             kept = {key: [call for call in each if call[1].step == step] for key, each in calls if not key[1]}
             self._in_function = {key: each for key, each in kept.items() if each}
-        self._by_node.clear()
+            self._by_node.clear()

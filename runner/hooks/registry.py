@@ -13,7 +13,7 @@ _ours: set[int] = set()  # the handle ids of every open session
 
 
 @contextlib.contextmanager
-def hooked(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+def hooked(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[set[int]]:
     handles = [
         module.register_forward_pre_hook(before, with_kwargs=True),
         module.register_forward_hook(after, always_call=True),
@@ -23,7 +23,7 @@ def hooked(module: nn.Module, before: Callable[..., Any], after: Callable[..., A
     for table in private.hook_tables(module):
         vars(table)["__reduce_ex__"] = _Without(table)
     try:
-        yield
+        yield ids
     finally:
         for handle in handles:
             handle.remove()
@@ -31,6 +31,20 @@ def hooked(module: nn.Module, before: Callable[..., Any], after: Callable[..., A
         if not any(_ours.intersection(table) for table in private.hook_tables(module)):
             for table in private.hook_tables(module):
                 vars(table).pop("__reduce_ex__", None)
+
+
+class Lifted:
+    """Our hooks taken out of the modules' tables for a while: PyTorch calls a module without any much faster."""
+
+    def __init__(self, hooks: list[tuple[nn.Module, set[int]]]) -> None:
+        tables = [(table, ids) for module, ids in hooks for table in private.hook_tables(module)[:2]]
+        # Where there are other hooks, the order matters and nothing would be gained.
+        self._taken = [(table, table.popitem()) for table, ids in tables if len(table) == 1 and table.keys() <= ids]
+
+    def put_back(self) -> None:
+        for table, (key, hook) in self._taken:
+            table[key] = hook
+            table.move_to_end(key, last=False)
 
 
 class _Without:

@@ -1,6 +1,5 @@
 """Turn the raw firings of finished steps into columns. This runs on the writer's thread."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,15 @@ Row = tuple[Label, When, str, int, Any, Any, Any, dict[str, Any] | None]
 _OPTIONAL = ("amount", "ratio", "dead_frac", "saturated_frac", "hist", "hist_min", "hist_max", "extra", "saved")
 
 
-@dataclasses.dataclass
 class Step:
-    number: int = 0
-    epoch: int = 0
-    rows: list[Row] = dataclasses.field(default_factory=list)
-    shards: list[Row] = dataclasses.field(default_factory=list)  # rows that describe this rank's piece only
-    metrics: list[tuple[str, str, Any]] = dataclasses.field(default_factory=list)  # phase, name, value
-    transfer: Transfer = dataclasses.field(default_factory=Transfer)
+    __slots__ = ("epoch", "metrics", "number", "rows", "shards", "transfer")
+
+    def __init__(self) -> None:
+        self.number = self.epoch = 0
+        self.rows: list[Row] = []
+        self.shards: list[Row] = []  # rows that describe this rank's piece only
+        self.metrics: list[tuple[str, str, Any]] = []  # phase, name, value
+        self.transfer = Transfer()
 
     def moments(self, held: Any) -> Any:
         return moments.merge(self.transfer.read(held)) if isinstance(held, Later) else held

@@ -82,7 +82,7 @@ class Session:
         """End the step. Metrics are numbers or one-element tensors."""
         watch = watch_of(self)
         if metrics is not None:
-            if not isinstance(metrics, Mapping):
+            if not hasattr(metrics, "items"):
                 raise RunnerError('session.step takes metrics by name, as in session.step({"loss": loss}).')
             watch.log_metrics(metrics, watch.clock.step_phase)
         watch.clock.epoch = values.integer(self.epoch, "session.epoch") if self.epoch else 0

@@ -53,6 +53,9 @@ class Watch:
         self.gradients.after_pass += [self.parameters.after_backward, self._check_for_forgotten_step]
         self._fired_earlier: set[silence.Key] = set()
         self._warned = False
+        self._liftable: list[tuple[torch.nn.Module, set[int]]] = []
+        self._lifted: registry.Lifted | None = None
+        self._compiled_functions = 0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -61,13 +64,17 @@ class Watch:
             stack.callback(self._writer.close)
             stack.callback(lambda: private.forget_compiled_code() if self.calls.was_compiled else None)
             private.forget_compiled_code()
+            self._compiled_functions = private.compiled_functions()
             stack.enter_context(engine.listening(self.gradients.run_pass))
             stack.enter_context(self.parameters.optimizers.installed())
             for watched in self.layout.modules.values():
                 if isinstance(watched.module, torch.jit.ScriptModule):
                     self._recorder.note(watched.site.taps + watched.op_taps, "TorchScript modules take no hooks")
                 else:
-                    stack.enter_context(registry.hooked(watched.module, *self.calls.hooks_for(watched)))
+                    ids = stack.enter_context(registry.hooked(watched.module, *self.calls.hooks_for(watched)))
+                    if not watched.is_root:  # which tells the phase of the step's metrics
+                        self._liftable.append((watched.module, ids))
+            stack.callback(self._put_hooks_back)
             stack.callback(self.gradients.end_step)
             stack.callback(self.calls.unwind)
             try:
@@ -100,11 +107,19 @@ class Watch:
             self._recorder.run(taps, tensor, When(clock.phase, clock.micro), slot)
 
     def end_step(self) -> None:
+        was_idle = self.clock.idle
         self.calls.end_step()
         self.parameters.end_step()
         self.gradients.end_step()
         self._submit()
-        self.clock.start(self.clock.step + 1)
+        self.start_step(self.clock.step + 1)
+        if was_idle and self.clock.idle and not self._lifted and not self._has_compiled():
+            self._lifted = registry.Lifted(self._liftable)
+
+    def start_step(self, step: int) -> None:
+        self.clock.start(step)
+        if not self.clock.idle:
+            self._put_hooks_back()
 
     def flush(self) -> None:
         self._writer.flush()
@@ -121,7 +136,7 @@ class Watch:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.clock.start(state["step"])
+        self.start_step(state["step"])
         self.clock.ever_due = int(state["ever_due"], 16)
         self._recorder.seq = state["seq"]
         self._recorder.saver.used = state["saved_bytes"]
@@ -150,13 +165,24 @@ class Watch:
 
     def _end_last_step(self) -> None:
         """An evaluation after the last step is no mistake. Training that was never ended is."""
-        trained = self.gradients.passes or self.parameters.optimizers.steps_taken
+        ours = self.clock.calls["train"] or not self.clock.step  # a backward pass may be another model's
+        trained = self.parameters.optimizers.steps_taken or (self.gradients.passes and ours)
         started = self._recorder.step.rows or any(self.clock.calls.values())
         if trained or started:
             step = self.clock.step
             self.end_step()
             if (trained or not step) and not self._warned:
                 warn(f"The session ended in the middle of step {step}, whose rows were kept. {FORGOTTEN}.")
+
+    def _has_compiled(self) -> bool:
+        return self.calls.was_compiled or private.compiled_functions() != self._compiled_functions
+
+    def _put_hooks_back(self) -> None:
+        if self._lifted:
+            self._lifted.put_back()
+            self._lifted = None
+            if self._has_compiled():  # without them
+                private.forget_compiled_code()
 
     def _before_backward(self) -> None:
         self.clock.has_gradients = True

@@ -39,7 +39,7 @@ class Driver:
         """Call this before each batch. The batches that accumulate into one step have one number."""
         if (watch := self.watch) and not (self._in_step and watch.clock.step == step):
             self._end_step(watch)
-            watch.clock.start(step)
+            watch.start_step(step)
             watch.clock.epoch, self._in_step = epoch, True
 
     def add(self, metrics: Mapping[str, Any], phase: str) -> None:

@@ -39,7 +39,7 @@ def replay(run: Run) -> tuple[int, int, Origin]:
         setup = scratch.build(config, changing, eager=True)
         setup.restore(state)
         with scratch.folder() as folder, repeatable(setup.device), scratch.watching(setup, folder) as watch:
-            watch.clock.start(state["step"])
+            watch.start_step(state["step"])
             setup.restore_local(before)
             if origin := _track(setup, [Batch(*batch) for batch in before["batches"]]):
                 return state["step"], rank, origin

@@ -5,6 +5,7 @@ Sums are kept in float64 and taken around the first value, so that neither a mea
 vectorise a float minimum that might meet a NaN.
 """
 
+import functools
 import math
 import os
 import tempfile
@@ -19,21 +20,22 @@ BLOCK = 2**16  # keeps the count of zeros in 32 bits, so that a vector holds mor
 INFINITY = 0x7F800000  # as the bits of a float32
 
 
-def _compiled(function: Any) -> Any:
-    """Compile on first use, and keep the result on disk for later starts."""
+def compiled(function: Any, c_signature: Any = None) -> Any:
+    """Compile on first use, and keep the result on disk for later starts. With a signature, C can call it."""
     # Sums may be reordered. Full fastmath would also assume that there is no NaN.
     options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    jit = numba.njit if c_signature is None else functools.partial(numba.cfunc, c_signature)
     try:
-        return numba.njit(cache=True, **options)(function)  # beside this file, or else in the user's cache
+        return jit(cache=True, **options)(function)  # beside this file, or else in the user's cache
     except RuntimeError:  # both are read-only
         folder = os.path.join(tempfile.gettempdir(), f"hookrunner-{os.getuid()}")
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         if os.lstat(folder).st_uid == os.getuid():  # the cache holds code: never load someone else's
             numba.config.CACHE_DIR = folder
-        return numba.njit(cache=True, **options)(function)
+        return jit(cache=True, **options)(function)
     except (OSError, RuntimeError):
-        return numba.njit(**options)(function)
+        return jit(**options)(function)
 
 
 def _pointer_code(typing: Any, address: Any) -> Any:
@@ -50,16 +52,16 @@ def _wide_code(typing: Any) -> Any:
     return types.none(), emit
 
 
-_pointer = intrinsic(_pointer_code)
+pointer = intrinsic(_pointer_code)
 _prefer_wide_vectors = intrinsic(_wide_code)  # LLVM leaves AVX-512 at half width unless it is asked
 
 
-@_compiled
+@compiled
 def _as_float(bits: Any) -> Any:
     return np.float64(np.int32(bits).view(np.float32))
 
 
-@_compiled
+@compiled
 def _moments(words: Any, shift: int) -> tuple[float, ...]:
     """`words << shift` are the bits of float32 values."""
     _prefer_wide_vectors()
@@ -93,12 +95,12 @@ def _moments(words: Any, shift: int) -> tuple[float, ...]:
     return count, pivot + total / count, spread, _as_float(low), _as_float(high), zeros, nans, infs
 
 
-@_compiled
+@compiled
 def of_float32(address: int, count: int) -> Any:
-    return _moments(numba.carray(_pointer(address), count, np.int32), 0)
+    return _moments(numba.carray(pointer(address), count, np.int32), 0)
 
 
-@_compiled
+@compiled
 def of_bfloat16(address: int, count: int) -> Any:
     """A bfloat16 is the upper half of a float32."""
-    return _moments(numba.carray(_pointer(address), count, np.int16), 16)
+    return _moments(numba.carray(pointer(address), count, np.int16), 16)

@@ -55,6 +55,6 @@ def measure(tensor: Tensor) -> Tensor:
     share = SHARE * -(-count // (SHARE * MAX_PROGRAMS))
     programs = -(-count // share)
     out = torch.empty(programs * 8, dtype=torch.float64, device=tensor.device)
-    with torch.cuda.device(tensor.device.index):
+    with torch.cuda.device(tensor.get_device()):
         _kernel[(programs,)](tensor, out, count, share, BLOCK, num_warps=8)
     return out

@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 
 from runner.errors import warn
+from runner.hooks import private
+from runner.hooks.transfer import HostCopy
 
 WIDTH = 8
 TINY = 32  # up to this many values plain Python is as fast, and a worked example never loads Numba
+LARGE = 2**16  # from here on, torch's threads share the work
 BLOCK = 2**22  # bounds the float64 copy that the general path makes
 EMPTY = (0.0, 0.0, 0.0, math.inf, -math.inf, 0.0, 0.0, 0.0)
 
@@ -38,6 +41,8 @@ def measure(tensor: Tensor) -> Moments:
         if count <= TINY:
             return _in_python(tensor)
         tensor = _packed(tensor)
+        if count >= LARGE and (threaded := _threaded_kernel()):
+            return threaded(tensor.data_ptr(), count, tensor.element_size(), torch.get_num_threads())
         return _cpu_kernels()[dtype](tensor.data_ptr(), count)
     tensor = tensor.detach()
     if tensor.is_quantized:
@@ -149,11 +154,21 @@ def _cpu_kernels() -> dict[torch.dtype, Callable[[int, int], Sequence[float]]]:
 
 
 @functools.cache
+def _threaded_kernel() -> Callable[[int, int, int, int], Sequence[float]] | None:
+    from runner.hooks.stats import cpu_threads
+
+    return cpu_threads.load(private.LIBRARY)
+
+
+@functools.cache
 def _gpu_kernel() -> Callable[[Tensor], Tensor] | None:
     try:
         from runner.hooks.stats import gpu_kernel
 
-        gpu_kernel.measure(torch.zeros(16, device="cuda"))
+        # Compiled for whatever card this is, so it proves itself first. Nothing else here waits for the GPU.
+        sample = torch.arange(-5.0, 40_000.0, device="cpu")
+        found = HostCopy(gpu_kernel.measure(sample.to("cuda", non_blocking=True))).wait()
+        np.testing.assert_allclose(merge(found), in_torch(sample), rtol=1e-9)
     except Exception as error:  # no Triton, no C compiler for its launcher, or too old a card
         warn(f"GPU statistics take a slower path, as Triton does not work here: {error}")
         return None
