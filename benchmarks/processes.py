@@ -53,7 +53,7 @@ def memory() -> None:
 
 
 def load() -> None:
-    for millions in (2.5, 5, 10):
+    for millions in (2.5, 10):
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own: a child's peak memory starts at its parent's.
             write = "import sys, runner; from benchmarks.big_trace import write; from pathlib import Path; "

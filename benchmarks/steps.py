@@ -5,6 +5,7 @@ its round. A turn trains a fresh copy of the model, and its time includes closin
 """
 
 import argparse
+import ctypes
 import random
 import statistics
 import tempfile
@@ -52,14 +53,22 @@ def _turn(workload: Workload, watcher: Watcher, device: str, count: int) -> floa
         return (time.perf_counter() - start) / count
 
 
+def _keep_freed_memory() -> None:
+    """By chance, glibc may hand memory back at every step, and a turn then takes up to half as long again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+
+
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=1.0, help="of an unhooked turn")
     parser.add_argument("--only", choices=["ours", "rivals", "sparse"])
     args = parser.parse_args(words)
+    _keep_freed_memory()
     known = workloads.WORKLOADS | (workloads.GPU_WORKLOADS if args.device == "cuda" else {})
     for name in args.models or known:
         torch.manual_seed(0)
@@ -76,9 +85,9 @@ def main(words: list[str] | None = None) -> None:
 def _sparse(workload: Workload, device: str, seconds: float, rounds: int) -> dict[str, float]:
     """Turns of whole hundreds of steps where that is quick. Else, 99 steps with nothing due to one full step."""
     if compare(workload, {}, device, 0, 3)["unhooked ms"] < 30:
-        return compare(workload, SPARSE, device, seconds, 2 * rounds + 1, unit=100)
+        return compare(workload, SPARSE, device, seconds, 2 * rounds - 3, unit=100)
     parts = compare(
-        workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, 2 * rounds + 1
+        workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, 2 * rounds - 3
     )
     return {
         "unhooked ms": parts["unhooked ms"],

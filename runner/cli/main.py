@@ -1,13 +1,14 @@
 """`python -m runner`: parse the arguments, run one command, and turn errors into messages and exit statuses."""
 
 import argparse
+import gc
 import importlib
 import os
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from runner.errors import RunnerError, RunnerWarning, suggest
@@ -74,9 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _show_warnings_plainly()
         try:
             command, args = _parse(list(sys.argv[1:] if argv is None else argv))
-            module, function = command.function.split(".")
-            status: int = getattr(importlib.import_module(f"runner.cli.{module}"), function)(args)
-            return status
+            return _imported(command, own_process=argv is None)(args)
         except RunnerError as error:
             _complain(f"Error: {error}", "red")
             return error.exit_status
@@ -89,6 +88,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception:
             traceback.print_exc()
             return 1
+
+
+def _imported(command: Command, own_process: bool) -> Callable[[argparse.Namespace], int]:
+    """What torch and pandas create on import lives as long as the process, so the collector need never scan it."""
+    module, name = command.function.split(".")
+    if own_process:
+        gc.disable()
+    function: Callable[[argparse.Namespace], int] = getattr(importlib.import_module(f"runner.cli.{module}"), name)
+    if own_process:
+        gc.freeze()
+        gc.enable()
+    return function
 
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:

@@ -78,7 +78,7 @@ class Recorder:
                 self.note([tap], "complex values have no real mean, std, min or max, so those are null")
             shape = shard_of or (_nested_shape(value) if value.is_nested else value.shape)
             kept = dtype or (value.dtype if loss_scale is None else tensor.dtype)
-            row = (tap.label, when, slot, self.seq, shape, kept, measured, columns)
+            row = (tuple(tap.label), tuple(when), slot, self.seq, tuple(shape), kept, measured, columns)
             (self.step.shards if shard_of else self.step.rows).append(row)
             self.seq += 1
             tap.fired = True

@@ -11,8 +11,8 @@ from runner.hooks.transfer import Later, Transfer
 from runner.trace import schema
 
 # label, when, slot, seq, shape, dtype, moments, and the columns that only some rows have.
-# A plain tuple, because one is made in every firing.
-Row = tuple[Label, When, str, int, Any, Any, Any, dict[str, Any] | None]
+# Plain tuples throughout: the garbage collector stops tracking those, and would otherwise run long scans for them.
+Row = tuple[tuple[Any, ...], tuple[Any, ...], str, int, Any, Any, Any, dict[str, Any] | None]
 
 _OPTIONAL = ("amount", "ratio", "dead_frac", "saturated_frac", "hist", "hist_min", "hist_max", "extra", "saved")
 
