@@ -28,7 +28,8 @@ class Result(NamedTuple):
 
 def start(*words, env=None, **options):
     """`python WORDS` as a real process, in the working directory."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, **(env or {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, words)], env=env, **pipes | options)
 

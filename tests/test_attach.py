@@ -74,6 +74,15 @@ def test_a_graph_that_outlives_the_session_is_inert():
     assert x.grad.item() == 3
 
 
+def test_a_logged_graph_that_outlives_the_session_calls_nothing():
+    model, calls = nn.Sequential(linear([3])), []
+    with watched(model, {"target": "0", "kind": "grad_output", "stats": [lambda g: calls.append(g) or 0]}):
+        out = model(leaf(1))
+        out.backward(retain_graph=True)
+    out.backward()
+    assert len(calls) == 1
+
+
 def through_torch_save(model):
     file = io.BytesIO()
     torch.save(model, file)

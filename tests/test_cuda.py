@@ -107,10 +107,8 @@ def test_autocast_with_a_scaler_gives_true_gradients(fused):
 def test_training_is_the_same_to_the_bit(make, dtype, reentrant):
     def run(watching):
         model, x = build(make, reentrant, "cuda")
-        optimizer, scaler = (
-            torch.optim.SGD(model.parameters(), 0.01),
-            torch.amp.GradScaler(init_scale=64, enabled=dtype is torch.float16),
-        )
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)  # at 0.01, resnet18 overflows float16, watched or not
+        scaler = torch.amp.GradScaler(init_scale=64, enabled=dtype is torch.float16)
         if not watching:
             return train(model, x, dtype, optimizer, scaler=scaler)
         with watched(model, *EVERYTHING, optimizer=optimizer, scaler=scaler) as seen:

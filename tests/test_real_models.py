@@ -2,6 +2,7 @@
 
 import collections
 
+import pandas as pd
 import pytest
 import torch
 from real_models import MODELS, build, loss_of, train
@@ -104,6 +105,20 @@ def test_traced_gradients_equal_plain_pytorch(make, reentrant, dtype):
     assert traced == pytest.approx(
         {name: p.grad.double().norm().item() for name, p in model.named_parameters()}, rel=1e-6
     )
+
+
+@pytest.mark.parametrize("make", MODELS)
+@VARIANTS
+def test_the_shortcut_gives_the_rows_of_the_general_path(make, reentrant):
+    """The test above vouches for the general path, which any grad_input spec forces."""
+    traces = []
+    for more in ([], [{"target": "**", "kind": "grad_input"}]):
+        model, x = build(make, reentrant)
+        with watched(model, "full", *more) as seen:
+            loss_of(model, x).backward()
+        rows = seen.rows(hook="full").drop(columns=["seq", "run"])
+        traces.append(rows.sort_values(["target", "kind", "call", "slot"], ignore_index=True))
+    pd.testing.assert_frame_equal(*traces, check_exact=True)
 
 
 @pytest.mark.parametrize("padded", [False, True])

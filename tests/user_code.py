@@ -112,7 +112,7 @@ class Spoiler(nn.Module):
     def forward(self, x):
         self.steps += self.training
         y = F.dropout(self.fc(x))
-        y = y + y.masked_fill(torch.arange(10) > 4, float("-inf")).softmax(1)
+        y = y + y.masked_fill(torch.arange(10, device=y.device) > 4, float("-inf")).softmax(1)
         if self.steps == 3 and self.where == "forward":
             y = y + torch.log(y - 100)
         if self.steps == 3 and self.where == "backward":

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from runner.errors import RunnerError
 from runner.hooks import compiled, private, registry
 from runner.hooks.gradients import GradientHooks
-from runner.hooks.layout import Watched
+from runner.hooks.layout import Layout, Watched
 from runner.hooks.ops import OpMode
 from runner.hooks.recompute import Recomputes
 from runner.hooks.recorder import Recorder
+from runner.hooks.shortcut import Shortcut
 from runner.hooks.tapping import Call
 from runner.hooks.taps import Site, Tap, Visit, When
 
@@ -42,10 +43,11 @@ class Frame:
 
 
 class CallHooks:
-    def __init__(self, recorder: Recorder, gradients: GradientHooks) -> None:
+    def __init__(self, layout: Layout, recorder: Recorder, gradients: GradientHooks) -> None:
         self.recorder = recorder
         self.gradients = gradients
         self.stack: list[Frame] = []
+        self.shortcut = Shortcut(layout, recorder, gradients)
         self.muted = False
         self.was_compiled = False
         self.out_of_reach: list[Tap] = []  # see compiled.py
@@ -64,11 +66,17 @@ class CallHooks:
                 if not stack and watched.is_root:
                     clock.calls[self._phase(module, args)] += 1
                 return None
+            watched.shortcut = None  # in case Ctrl-C cut the last call short
+            undisturbed = stack and not (stack[-1].mode or self.muted or private.is_jit_tracing())
+            if undisturbed and watched.is_plain_leaf and self.shortcut.begin(watched):
+                return None
             return self._before(watched, args, kwargs)
 
         def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if torch.compiler.is_compiling():
                 return traced.after(output)
+            if watched.shortcut:
+                return self.shortcut.end(watched, args, output)
             return self._after(watched, output) if stack else None
 
         private.never_compile_alone(before)

@@ -21,6 +21,7 @@ from runner.hooks.recorder import Recorder
 from runner.hooks.taps import Tap, When
 from runner.hooks.terms import Span, Term, Terms, UndeterminedError
 
+NOT_REACHED = "no backward pass reached it"
 SHARED_INPUT = "one tensor is passed in several slots, so the first of them has their summed gradient"
 ONLY_A_TOTAL = "it returns an input or a parameter as it is, so its gradient is that tensor's total, over all uses"
 
@@ -93,7 +94,7 @@ class GradientHooks:
                 if mark := self.marks.alive.get(number):
                     mark.probes.append(probe)
             for tap in probe.taps:
-                tap.obstacle = tap.obstacle if tap.fired else "no backward pass reached it"
+                tap.obstacle = NOT_REACHED
 
     def begin_call(self) -> None:
         """A leaf's node serves every micro-batch, so a probe on one must not fire for the next."""

@@ -1,13 +1,14 @@
 """From specs and a model to taps: which modules get hooks, and which parameters are read."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from torch import nn
 
 from runner.hooks import private, targets, tree
 from runner.hooks.spec import CALL_KINDS, PARAMETER_KINDS, Spec
-from runner.hooks.taps import Label, Site, Tap
+from runner.hooks.taps import Label, Plan, Site, Tap
 from runner.hooks.tree import Entry
 
 
@@ -19,12 +20,17 @@ class Watched:
         self.is_root = entry.parent is None
         self.is_compiled = entry.is_compiled
         self.site = Site()
+        self.shortcut: tuple[Plan, int] | None = None  # during a call that shortcut.py has taken
         self.op_taps: list[Tap] = []  # templates: each op that matches gets a copy with its name
         self.op_sites: dict[str, Site] = {}
         # For nn.TransformerEncoderLayer, whose fused kernel calls none of its children:
         self.fusing_layer: Watched | None = None
         self.taps_inside: list[Tap] = []
         self.inside_calls = 0
+
+    @functools.cached_property
+    def is_plain_leaf(self) -> bool:
+        return not (private.children(self.module) or self.op_taps or self.fusing_layer)
 
     def op_site(self, name: str) -> Site:
         if name not in self.op_sites:

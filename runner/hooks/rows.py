@@ -1,5 +1,6 @@
 """Turn the raw firings of finished steps into columns. This runs on the writer's thread."""
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,16 @@ def _trace_columns(steps: list[Step], rank: int) -> dict[str, Any]:
     }
 
 
+def _merged(held: list[tuple[Step, Any]]) -> Any:
+    """An array with a row of moments for each tensor."""
+    table = np.array([moments.EMPTY if type(each) is Later else each for _, each in held], np.float64)
+    if late := {index: step.transfer.read(each) for index, (step, each) in enumerate(held) if type(each) is Later}:
+        table[list(late)] = moments.merge_each(list(late.values()))
+    return table
+
+
 def _statistics(steps: list[Step], is_complex: Any) -> dict[str, pa.Array]:
-    found = moments.finish(np.array([step.moments(row[6]) for step in steps for row in step.rows], np.float64))
+    found = moments.finish(_merged([(step, row[6]) for step in steps for row in step.rows]))
     count = found["numel"]
     unordered = is_complex | (count == 0)
     undefined = {"mean": unordered, "min": unordered, "max": unordered, "zero_frac": count == 0}
@@ -84,12 +93,19 @@ def _statistics(steps: list[Step], is_complex: Any) -> dict[str, pa.Array]:
 
 
 def _optional_columns(steps: list[Step], length: int) -> dict[str, Any]:
-    filled: dict[str, list[Any]] = {}
+    filled: dict[str, list[Any]] = collections.defaultdict(lambda: [None] * length)
+    updates = {}
     for index, (step, row) in enumerate((each, found) for each in steps for found in each.rows):
-        for name, value in _optional_values(step, row).items() if row[7] else ():
-            if name not in filled:
-                filled[name] = [None] * length
-            filled[name][index] = value
+        if row[7]:
+            for name, value in _optional_values(step, row).items():
+                filled[name][index] = value
+            if "ratio" in row[7]:  # which holds the moments of the parameter before its update
+                updates[index] = (step, row[6]), (step, row[7]["ratio"])
+    if updates:
+        update, parameter = (moments.finish(_merged(list(held)))["norm"] for held in zip(*updates.values()))
+        with np.errstate(all="ignore"):
+            for index, ratio in zip(updates, (update / parameter).tolist()):
+                filled["ratio"][index] = ratio
     return {name: filled.get(name) or pa.nulls(length, schema.TRACE.field(name).type) for name in _OPTIONAL}
 
 
@@ -100,12 +116,8 @@ def _optional_values(step: Step, row: Row) -> dict[str, Any]:
             low, high, *counts = step.transfer.read(held)
             if low <= high:  # else no value was finite
                 values |= {"hist": [int(count) for count in counts], "hist_min": low, "hist_max": high}
-        elif name == "ratio":  # `held` is the moments of the parameter before its update
-            update, parameter = moments.finish(np.array([step.moments(row[6]), step.moments(held)], float))["norm"]
-            with np.errstate(all="ignore"):
-                values[name] = float(update / parameter)
         elif name == "extra":
             values[name] = [(key, step.number_of(value)) for key, value in held]
-        else:
+        elif name != "ratio":
             values[name] = held if name == "saved" else step.number_of(held)
     return values

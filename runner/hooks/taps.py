@@ -35,6 +35,13 @@ class Tap:
     fired: bool = False
     obstacle: str = ""  # why it has not fired, if we saw the reason
 
+    @property
+    def is_plain(self) -> bool:
+        """It only reads what every call returns, or the gradient of that."""
+        return self.label.kind in ("output", "grad_output") and not (
+            self.spec.changes or self.spec.calls or self.spec.slots
+        )
+
     def unit_axis(self, dimensions: int) -> int:
         """The dimension that `units` and `dead_frac` count along."""
         if self.label.kind in PARAMETER_KINDS:
@@ -57,6 +64,7 @@ class Plan:
         self.bypasses = any(tap.spec.action == "bypass" for tap in self.output)
         self.has_gradients = bool(self.grad_input or self.grad_output)
         self.needs_inputs = bool(self.input or self.grad_input) or self.changes_forward or self.changes_backward
+        self.is_plain = all(tap.is_plain for tap in taps)
         self._by_call = any(tap.spec.calls for tap in taps)
 
     def for_call(self, call: int) -> "Plan":

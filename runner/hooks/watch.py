@@ -46,7 +46,7 @@ class Watch:
         saver = Saver(run, save_budget_gb * 1e9 / ranks.count, self._writer.add_tensor)
         self._recorder = Recorder(self.clock, ranks.rank, seed, saver)
         self.gradients = GradientHooks(self._recorder, scaler)
-        self.calls = CallHooks(self._recorder, self.gradients)
+        self.calls = CallHooks(layout, self._recorder, self.gradients)
         watched = list(layout.parameters.values())
         self.parameters = ParameterHooks(self._recorder, watched, optimizers, scaler, ranks.rank)
         self.gradients.before_pass.append(self._before_backward)
@@ -77,6 +77,7 @@ class Watch:
             stack.callback(self._put_hooks_back)
             stack.callback(self.gradients.end_step)
             stack.callback(self.calls.unwind)
+            stack.callback(setattr, self.calls.shortcut, "is_open", False)
             try:
                 yield
             except BaseException:

@@ -71,13 +71,22 @@ def in_torch(tensor: Tensor) -> Moments:
 
 
 def merge(pieces: Any) -> Sequence[float]:
-    """Chan, Golub and LeVeque's update, for all pieces at once."""
-    count, mean, squares, low, high, zeros, nans, infs = np.asarray(pieces, dtype=np.float64).reshape(-1, WIDTH).T
-    total = count.sum()
+    """The moments of one tensor, from those of its pieces."""
+    return tuple(merge_each([np.asarray(pieces, dtype=np.float64).ravel()])[0].tolist())
+
+
+def merge_each(tensors: list[Any]) -> Any:
+    """Chan, Golub and LeVeque's update, for many tensors at once. Each is a flat array of its pieces' moments."""
+    lengths = np.array([len(pieces) // WIDTH for pieces in tensors])
+    starts = lengths.cumsum() - lengths
+    count, mean, squares, low, high, *counts = np.concatenate(tensors).reshape(-1, WIDTH).T
+    add = functools.partial(np.add.reduceat, indices=starts)
     with np.errstate(all="ignore"):
-        centre = (count * mean).sum() / total if total else 0.0
-        spread = squares.sum() + (count * (mean - centre) ** 2).sum()
-    return (total, centre, spread, low.min(), high.max(), zeros.sum(), nans.sum(), infs.sum())
+        total = add(count)
+        centre = add(count * mean) / np.maximum(total, 1)
+        spread = add(squares + count * (mean - centre.repeat(lengths)) ** 2)
+        ends = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+    return np.stack([total, centre, spread, *ends, *map(add, counts)], axis=1)
 
 
 def finish(moments: Any) -> dict[str, Any]:
