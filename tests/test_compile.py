@@ -146,6 +146,16 @@ def test_a_checkpointed_region_is_refused_by_name():
     assert list(seen.trace.target) == ["head", "fc", "fc"]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_none_of_our_ops(strict):
+    model, x = build(), torch.ones(2, 4)
+    with watched(model, save("head", "output")) as seen:
+        program = torch.export.export(model, (x,), strict=strict)
+        expected = model(x)
+    assert "hookrunner" not in str(program.graph) and len(seen.trace) == 1
+    torch.testing.assert_close(program.module()(x), expected)
+
+
 def test_the_built_in_loop(cli):
     options = [*TINY, "trainer.steps=4", "hooks=[full,activations]", "dataset.test_samples=16"]
     eager, compiled = (

@@ -88,7 +88,7 @@ class Hooks:
         self.has_taps = bool(watched.site.taps or watched.op_taps)
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_exporting() or _out_of_reach(self.key):
+        if _out_of_reach(self.key):
             return None
         _enter(self.key, torch.is_grad_enabled())
         if not self.inputs:
@@ -98,7 +98,7 @@ class Hooks:
         return nest.split(nest.replaced(given, changes), args, kwargs) if changes else None
 
     def after(self, output: Any) -> Any:
-        if torch.compiler.is_exporting() or _out_of_reach(self.key):
+        if _out_of_reach(self.key):
             return None
         found = nest.tensors(output) if self.has_taps else []
         changes = self._tap(self.outputs, found)
@@ -121,6 +121,8 @@ class Hooks:
 
 def _out_of_reach(key: Tensor) -> bool:
     """Runs while tracing. A checkpoint's recompute cannot hold ops with side effects."""
+    if torch.compiler.is_exporting():  # asked here: in traced code, torch 2.11 always answers yes
+        return True
     if not private.tracing_checkpoint():
         return False
     hooks = _hooks[int(key)]

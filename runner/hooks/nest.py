@@ -6,14 +6,18 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 
 def tensors(value: Any, slot: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, Tensor]]:
     """`above` holds the containers on the way here, since one may contain itself."""
     if isinstance(value, Tensor):
         return [(slot, value)]
-    items, above = [] if id(value) in above else _items(value), (*above, id(value))
-    return [found for key, item in items for found in tensors(item, _joined(slot, key), above)]
+    if not is_dynamo_compiling():  # torch 2.11 cannot trace the `id` of a container
+        if id(value) in above:
+            return []
+        above = (*above, id(value))
+    return [found for key, item in _items(value) for found in tensors(item, _joined(slot, key), above)]
 
 
 def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
