@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-BLOCK = 2**16  # keeps the count of zeros in 32 bits, so that a vector holds more of them
+BLOCK = 2**12  # stays in the nearest cache between its two loops
 INFINITY = 0x7F800000  # as the bits of a float32
 
 
@@ -71,12 +71,13 @@ def _moments(words: Any, shift: int) -> tuple[float, ...]:
     unsigned_min = unsigned_max = np.uint32(signed_max)
     for start in range(0, len(words), BLOCK):
         block = words[start : start + BLOCK]
-        block_zeros = np.int32(0)
         for i in range(len(block)):
-            bits = np.int32(block[i] << shift)
-            deviation = _as_float(bits) - pivot
+            deviation = _as_float(block[i] << shift) - pivot
             total += deviation
             squares += deviation * deviation
+        block_zeros = np.int32(0)
+        for i in range(len(block)):  # apart from the float64 sums, a vector holds twice as many values
+            bits = np.int32(block[i] << shift)
             signed_max = max(signed_max, bits)
             unsigned_min, unsigned_max = min(unsigned_min, np.uint32(bits)), max(unsigned_max, np.uint32(bits))
             block_zeros = np.int32(block_zeros + (np.int32(bits & 0x7FFFFFFF) == 0))
