@@ -64,8 +64,10 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of an unhooked turn")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument(
+        "--seconds", type=float, default=2.0, help="of an unhooked turn; parts are written this far apart"
+    )
     parser.add_argument("--only", choices=["ours", "rivals", "sparse"])
     args = parser.parse_args(words)
     _keep_freed_memory()
@@ -77,7 +79,7 @@ def main(words: list[str] | None = None) -> None:
             found = compare(workload, OURS | {"by hand": workloads.hand_written}, *timing, args.rounds)
             _print(name, found | {"added by full / by hand": (found["full"] - 1) / (found["by hand"] - 1)})
         if args.only in (None, "rivals"):
-            _print(name, compare(workload, workloads.rivals(), args.device, args.seconds / 2, 3))
+            _print(name, compare(workload, workloads.rivals(), args.device, args.seconds / 4, 3))
         if args.only in (None, "sparse"):
             _print(name, _sparse(workload, *timing, args.rounds))
 
@@ -85,10 +87,8 @@ def main(words: list[str] | None = None) -> None:
 def _sparse(workload: Workload, device: str, seconds: float, rounds: int) -> dict[str, float]:
     """Turns of whole hundreds of steps where that is quick. Else, 99 steps with nothing due to one full step."""
     if compare(workload, {}, device, 0, 3)["unhooked ms"] < 30:
-        return compare(workload, SPARSE, device, seconds, 2 * rounds - 3, unit=100)
-    parts = compare(
-        workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, 2 * rounds - 3
-    )
+        return compare(workload, SPARSE, device, seconds, rounds, unit=100)
+    parts = compare(workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, rounds)
     return {
         "unhooked ms": parts["unhooked ms"],
         "full, every 100 (from idle and full steps)": 0.99 * parts["idle"] + 0.01 * parts["full"],

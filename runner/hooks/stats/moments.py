@@ -164,9 +164,9 @@ def _cpu_kernels() -> dict[torch.dtype, Callable[[int, int], Sequence[float]]]:
 
 @functools.cache
 def _threaded_kernel() -> Callable[[int, int, int, int], Sequence[float]] | None:
-    from runner.hooks.stats import cpu_threads
+    from runner.hooks.stats import cpu_kernel
 
-    return cpu_threads.load(private.LIBRARY)
+    return cpu_kernel.on_threads(private.LIBRARY)
 
 
 @functools.cache
