@@ -55,7 +55,7 @@ def memory() -> None:
 def load() -> None:
     for millions in (2.5, 10):
         with tempfile.TemporaryDirectory() as folder:
-            # In a process of its own: a child's peak memory starts at its parent's.
+            # In a process of its own, to keep this one small.
             write = "import sys, runner; from benchmarks.big_trace import write; from pathlib import Path; "
             write += (
                 f"write(Path(sys.argv[1]), {int(millions * 1e6)}); print(runner.load(sys.argv[1], stop=1).target[20])"
@@ -78,12 +78,19 @@ def epoch() -> None:
     for name, model in (("mlp", MLP), ("convnet", ConvNet)):
         words = [f"model={name}", "dataset=mnist", "dataset.root=data", "hooks=backward_norms", "device=cpu"]
         runner.run([*words, "trainer.steps=2"])
-        pairs = [
-            (_timed(_torchvision_epoch, model()), _timed(runner.run, [*words, "trainer.epochs=1"])) for _ in range(3)
+        rounds = [
+            (
+                _timed(_torchvision_epoch, model()),
+                _timed(runner.run, [*words, "trainer.epochs=1"]),
+                _timed(_bare_epoch, model()),
+            )
+            for _ in range(3)
         ]
-        theirs, ours = (statistics.median(each) for each in zip(*pairs))
+        theirs, ours, bare = (statistics.median(each) for each in zip(*rounds))
+        gain, ceiling = (statistics.median(each[0] / each[i] for each in rounds) for i in (1, 2))
         print(
-            f"epoch, {name}: {statistics.median(a / b for a, b in pairs):.2f} x faster ({theirs:.1f} s, {ours:.1f} s)"
+            f"epoch, {name}: {gain:.2f} x faster ({theirs:.1f} s, {ours:.1f} s); "
+            f"a bare loop is {ceiling:.2f} x faster ({bare:.1f} s)"
         )
 
 
@@ -108,6 +115,23 @@ def _torchvision_epoch(model) -> None:
             (model(x).argmax(1) == y).sum().item()
 
 
+def _bare_epoch(model) -> None:
+    """The same arithmetic on tensors in memory, with no hooks and no checks: what no loop can beat."""
+    import torch
+    from torchvision import datasets
+
+    train, test = (datasets.MNIST("data", train=each) for each in (True, False))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    for indices in torch.randperm(len(train)).split(64):
+        optimizer.zero_grad()
+        x = (train.data[indices, None] / 255 - 0.1307) / 0.3081
+        torch.nn.functional.cross_entropy(model(x), train.targets[indices]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        for x, y in zip(test.data.split(64), test.targets.split(64)):
+            (model((x[:, None] / 255 - 0.1307) / 0.3081).argmax(1) == y).sum().item()
+
+
 def _write_idx(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
@@ -128,7 +152,8 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("measures", nargs="*", help=f"of {', '.join(MEASURES)}; default: all")
     names = parser.parse_args(words).measures or MEASURES
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name in names:
+        # In this order: `epoch` fills this process, and a child's peak memory starts at its parent's.
+        for name in sorted(names, key=list(MEASURES).index):
             MEASURES[name]()
 
 
