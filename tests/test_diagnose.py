@@ -141,6 +141,70 @@ def test_a_run_that_stops_at_a_nan_ends_by_naming_it(cli):
     assert "~hooks.bad" in result.out
 
 
+def logged(losses, held_out):
+    """The findings for these curves alone. The held-out values are spread evenly over the steps."""
+    model, apart = nn.Linear(1, 1), len(losses) // len(held_out)
+    with runner.attach(model, [], "run") as session:
+        for step, loss in enumerate(losses):
+            session.step({"loss": loss} | ({} if step % apart else {"val_loss": held_out[step // apart]}))
+    return runner.diagnose(session.path)
+
+
+FALLING = [2 * 0.97**step for step in range(120)]
+
+
+@pytest.mark.parametrize(("last", "severity"), [(0.5, "info"), (math.nan, "warning")])
+def test_a_held_out_nan_alone_is_not_broken_training_and_hides_none(last, severity):
+    (found,) = logged(FALLING, [2, math.nan, last]).to_dict("records")
+    assert (found["rule"], found["severity"], found["step"]) == ("nonfinite", severity, 40)
+    assert "held-out" in found["evidence"] and "replay" not in found["fix"]
+    worst = logged([*FALLING[:-1], math.nan], [2, math.nan, last]).iloc[0]
+    assert (worst["rule"], worst["severity"], worst["step"]) == ("nonfinite", "error", 119)
+
+
+@pytest.mark.parametrize(
+    ("losses", "held_out", "overfits"),
+    [
+        (FALLING, [2, 0.3, 0.4, 0.5, 0.6, 0.65], True),
+        (FALLING, [2, 0.3, 0.9, 1.0, 0.8, 0.6], False),  # one lucky value, and still falling
+        ([1.0] * 10 + [3.0] * 50 + [1.2] * 60, [3, 1.5, 2, 3, 3, 3], False),  # training never got below its start
+    ],
+)
+def test_overfit_is_not_noise(losses, held_out, overfits):
+    assert ("overfit" in set(logged(losses, held_out)["rule"])) == overfits
+
+
+def test_gradients_that_are_cleared_before_the_step():
+    model = mlp(2)
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    with runner.attach(model, "health", "run", optimizer=sgd) as session:
+        for x in torch.randn(60, 32, 64):
+            loss = nn.functional.cross_entropy(model(x), x[:, :10].argmax(1))
+            loss.backward()
+            sgd.zero_grad()
+            sgd.step()
+            session.step({"loss": loss})
+    fixes = alarms("run").set_index("rule")["fix"]
+    assert "zero_grad()" in fixes["no_gradient"] and fixes["loss_stalled"] == "Mend its cause, no_gradient."
+
+
+def test_a_regression_with_a_dead_output_has_no_classes():
+    model = nn.Sequential(nn.Linear(4, 1), nn.ReLU())
+    nn.init.constant_(model[0].bias, -50)
+    with runner.attach(model, "health", "run") as session:
+        for x in torch.randn(30, 32, 4):
+            (model(x) - 1).square().mean().backward()
+            session.step()
+    first = alarms("run").iloc[0]
+    assert (first["rule"], first["fix"]) == ("dead_units", "Remove that ReLU from the output.")
+
+
+def test_a_job_that_never_ran_is_not_called_healthy(cli):
+    cli("-m", *TINY, "trainer.steps=2", "hooks=health", "model.activation=relu,cube")
+    out = cli("diagnose", LATEST).out
+    assert out.count("No findings") == 1 and "failed before its first step" in out and "hooks=health" not in out
+
+
 def test_without_an_optimizer_the_weights_show_what_is_not_updated():
     model = mlp()
     with runner.attach(model, "health", "run") as session:

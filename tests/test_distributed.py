@@ -1,5 +1,6 @@
 """Two real gloo processes on loopback, against one process."""
 
+import json
 import socket
 from pathlib import Path
 
@@ -148,6 +149,8 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes(cli, strategy):
     assert record("run")["status"] in ("failed", "interrupted")
     assert set(pd.read_parquet("run/trace.parquet").query("step == 3")["rank"]) == {0, 1}
     assert_refused(cli("resume", "run"), "torchrun")
+    Path("run/run.json").write_text(json.dumps(record("run") | {"status": "interrupted"}))  # whichever it was
+    assert "To continue it: torchrun --nproc-per-node 2 -m runner resume run" in cli("show", "run").out
     Path("mended").touch()
     Path("both.py").write_text(
         "import sys, torch.distributed as dist\nfrom runner.cli.main import main\ndist.init_process_group('gloo')\n"

@@ -2,6 +2,7 @@
 
 import copy
 
+import pandas as pd
 import pytest
 import torch
 from support import record
@@ -43,7 +44,7 @@ def assert_follows_the_trainer(path, norms, steps):
     assert (record(path)["status"], record(path)["steps"]) == ("finished", 6)
 
 
-def lightning_fit(fail_at=None):
+def lightning_fit(fail_at=None, only_validate=False):
     import lightning
 
     from runner.integrations.lightning import HookCallback
@@ -52,6 +53,7 @@ def lightning_fit(fail_at=None):
         def training_step(self, batch):
             self.steps.append(self.global_step)
             loss = self.fc(batch).square().mean()
+            self.losses.append(loss.item())
             if self.global_step == fail_at:
                 raise ValueError("mine")
             return loss
@@ -63,11 +65,11 @@ def lightning_fit(fail_at=None):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     model, loader = Module(), torch.utils.data.DataLoader(X, 2)
-    model.fc, model.steps = nn.Linear(3, 1), []
+    model.fc, model.steps, model.losses = nn.Linear(3, 1), [], []
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     options = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.01, "accelerator": "cpu"}
     trainer = lightning.Trainer(callbacks=[HookCallback(SPECS, "run")], **options, **quiet)
-    return model, lambda: trainer.fit(model, loader, loader)
+    return model, lambda: trainer.validate(model, loader) if only_validate else trainer.fit(model, loader, loader)
 
 
 def test_lightning():
@@ -76,7 +78,14 @@ def test_lightning():
     fit()
     assert_follows_the_trainer("run", norms, model.steps)
     assert runner.load_metrics("run").loss[0] == pytest.approx(first_loss)
+    means = pd.Series(model.losses).groupby(model.steps).mean()  # of two batches, or of an epoch's last one
+    assert list(runner.load_metrics("run").query("phase == 'train'").loss) == pytest.approx(list(means))
     assert_untouched(model.fc)
+
+
+def test_lightning_says_that_it_watches_only_fit():
+    with pytest.warns(UserWarning, match="trainer.fit only"):
+        lightning_fit(only_validate=True)[1]()
 
 
 def test_lightning_closes_the_trace_on_an_error():

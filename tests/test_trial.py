@@ -10,7 +10,9 @@ from scipy import stats
 from support import LATEST, TINY, assert_refused, record
 
 import runner
+from runner.cli.trial import show
 from runner.trials.effect import Pair, estimate
+from runner.trials.trial import Trial
 
 SLOW = [*TINY, "dataset.classes=3", "dataset.signal=0.9", "trainer.epochs=3", "optimizer.lr=1e-5"]
 NETWORK = """
@@ -74,6 +76,13 @@ def test_a_change_that_does_nothing_has_no_clear_effect(cli):
 )
 def test_the_verdict_minds_direction_spread_and_failures(metric, changed, verdict):
     assert estimate(metric, list(map(Pair, range(3), [0.5, 0.6, 0.7], changed))).verdict == verdict
+
+
+@pytest.mark.parametrize(("changed", "caveat"), [([0.75, 1.0], "can be chance"), ([0.6, 1.0], "More seeds")])
+def test_a_thin_interval_comes_with_a_caveat(changed, caveat, capsys):
+    effect = estimate("accuracy", list(map(Pair, range(2), [0.5, 0.75], changed)))
+    show(Trial(overrides=["a=b"], effect=effect, notes=[], path=Path()))
+    assert caveat in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("stopping", ["true", "false"])

@@ -124,3 +124,9 @@ def test_a_losss_own_parameters_are_trained_and_resumed(cli):
 def test_a_faulty_hook_function_is_not_blamed_on_the_dataset(cli):
     result = cli(*users(), "+hooks.mine={target:head,kind:output,action:apply,fn:torch.add}")
     assert result.status == 1 and "add()" in result.err and "cannot take" not in result.err
+
+
+@pytest.mark.parametrize("dataset", ["Points", "Stream"])
+def test_an_empty_test_split_is_refused(cli, dataset):
+    options = users_data("Net", "Points", f"dataset.test._target_=my.{dataset}", "+dataset.test.size=0")
+    assert_refused(cli(*options), "test split has no samples")

@@ -85,6 +85,8 @@ def _grouped(findings: list[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=lambda each: (each.rule == "loss_stalled", each.severity == "info", each.step)):
         causes = (g for g in groups if any(f.rule in finding.causes and f.severity != "info" for f in g))
         if group := next(causes, None):
+            if finding.rule == "loss_stalled":  # whose own advice could undo the cause's
+                finding = dataclasses.replace(finding, advice=f"Mend its cause, {group[0].rule}.", overrides=())
             group.append(finding)
         else:
             groups.append([finding])

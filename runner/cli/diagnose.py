@@ -19,7 +19,9 @@ def main(args: argparse.Namespace) -> int:
     found = [(run, findings.examine(run, args.overrides)) for run in runs]
     content: dict[str, Any] = {
         "findings": [row | {"run": run.name} for run, each in found for row in findings.rows_of(each)],
-        "unchecked": {rule: why for _, each in found for rule, why in each.unchecked.items()},
+        "unchecked": {
+            rule: why for run, each in found if not _never_ran(run, each) for rule, why in each.unchecked.items()
+        },
     }
     if not args.json:
         for run, diagnosis in found:
@@ -57,7 +59,9 @@ def closing_findings(run: stored.Run) -> None:
 def _show(run: stored.Run, diagnosis: Diagnosis, offer_trial: bool) -> None:
     if run.swept:
         terminal.say(f"Job {run.name}  {terminal.pairs(run.swept)}", "bold")
-    if not diagnosis.findings:
+    if _never_ran(run, diagnosis):
+        terminal.say(f"It failed before its first step ended: {run.record.get('error')}", "red")
+    elif not diagnosis.findings:
         terminal.say(_nothing_found(diagnosis))
     for finding in diagnosis.findings:
         _show_finding(finding)
@@ -65,6 +69,10 @@ def _show(run: stored.Run, diagnosis: Diagnosis, offer_trial: bool) -> None:
             terminal.say(f"  Symptom: {_headline(symptom)}. {symptom.evidence}", "dim")
     if offer_trial:
         _offer_trial(run, diagnosis)
+
+
+def _never_ran(run: stored.Run, diagnosis: Diagnosis) -> bool:
+    return run.status == "failed" and not run.record["steps"] and not diagnosis.findings
 
 
 def _show_finding(finding: Finding) -> None:

@@ -42,7 +42,8 @@ def show(found: stored.Run | stored.Sweep) -> None:
     terminal.say()
     if run["metrics"]:
         terminal.say(terminal.pairs(run["metrics"]))
-    _ending("Run", run, f"{run['steps']:,} step{'s' * (run['steps'] != 1)}, {run['rows']:,} rows", bool(found.config))
+    size = f"{run['steps']:,} step{'s' * (run['steps'] != 1)}, {run['rows']:,} rows"
+    _ending("Run", run, size, bool(found.config), found.record.get("ranks"))
 
 
 def _layers(layers: list[dict[str, Any]]) -> None:
@@ -133,11 +134,12 @@ def _sweep(sweep: dict[str, Any]) -> None:
     _ending("Sweep", sweep, f"{sum(job['status'] == 'finished' for job in jobs)} of {len(jobs)} jobs finished", True)
 
 
-def _ending(what: str, found: dict[str, Any], size: str, can_resume: bool) -> None:
+def _ending(what: str, found: dict[str, Any], size: str, can_resume: bool, ranks: object = 1) -> None:
     status, path = found["status"], terminal.short(Path(found["path"]))
     explained = "dead (its process is gone)" if status == "dead" else status
     if found.get("error") and status == "failed":
         terminal.say(str(found["error"]), "red")
     terminal.say(f"{what} {explained}: {size}, in {path}", _STATUS_STYLES.get(status, "red"))
     if can_resume and status in ("dead", "interrupted"):
-        terminal.say(f"To continue it: {terminal.command('resume', path)}")
+        program = f"torchrun --nproc-per-node {ranks}" if isinstance(ranks, int) and ranks > 1 else "python"
+        terminal.say(f"To continue it: {terminal.command('resume', path, program=program)}")

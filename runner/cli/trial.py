@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import shlex
 from typing import Any
 
@@ -54,9 +55,17 @@ def show(result: trial.Trial) -> None:
     terminal.table(f"Trial of {shlex.join(result.overrides)}: {found.metric}", rows)
     terminal.say()
     terminal.say(f"{found.verdict.capitalize()}: {_measured(found)}", _STYLES[found.verdict])
-    for note in result.notes:
+    for note in [*_caveats(found), *result.notes]:
         terminal.say(note, "yellow")
     terminal.say(f"The runs are in {terminal.short(result.path)}")
+
+
+def _caveats(found: effect.Effect) -> list[str]:
+    if not found.interval or not found.difference:
+        return []
+    if math.isclose(*found.interval):
+        return ["Every pair differs by the same amount. With few seeds that can be chance, which the interval hides."]
+    return ["More seeds (--seeds) narrow the interval."] if found.verdict == effect.UNCLEAR else []
 
 
 def _measured(found: effect.Effect) -> str:

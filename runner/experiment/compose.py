@@ -49,7 +49,8 @@ def amend(config: dict[str, Any], overrides: Sequence[str], config_dir: str | No
     """A stored config with more overrides. Only a group that they name is read from its file again."""
     loader = Loader(config_dir)
     parsed = [override_lines.parse(line) for line in overrides]
-    loader.validate(parsed, RunMode.RUN)
+    if swept := [each.input_line for each in parsed if each.is_sweep_override()]:
+        raise RunnerError(f"'{swept[0]}' has several values. Give one at a time, or write a list in brackets.")
     groups = [each for each in parsed if loader.is_choice(each)]
     if any(each.key_or_group == "experiment" for each in groups):
         raise RunnerError("An experiment replaces the whole config. Give the overrides that should differ.")

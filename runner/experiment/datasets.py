@@ -19,6 +19,7 @@ from runner.hooks import nest
 
 # The training split, the test split if any, and the number of classes if it is known.
 Sources = tuple[Any, Any, int | None]
+EMPTY_TEST = "The test split has no samples. Check the dataset.test.* keys, or leave that split out."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,10 @@ def load(config: dict[str, Any]) -> Data:
     if name == "synthetic" and section.get("task", "auto") == "auto":
         section["task"] = "tokens" if "vocab_size" in str(config["model"]) else "classification"
     train, test, classes = BUILDERS[name](**section)
-    return Data(name, Split(train, config["loader"]), None if test is None else Split(test, config["loader"]), classes)
+    held_out = None if test is None else Split(test, config["loader"])
+    if held_out is not None and held_out.size == 0:
+        raise RunnerError(EMPTY_TEST)
+    return Data(name, Split(train, config["loader"]), held_out, classes)
 
 
 def digits() -> Sources:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from runner.errors import RunnerError
-from runner.experiment import checkpoints
+from runner.experiment import checkpoints, datasets
 from runner.experiment.setup import Scores, Setup
 from runner.experiment.signals import Interrupted
 from runner.experiment.splits import Batch
@@ -133,6 +133,7 @@ class Loop:
             return
         modes = [(module, module.training) for module in setup.model.modules()]
         setup.model.eval()
+        number = -1
         for number, batch in enumerate(setup.data.test.batches(self._trainer.batch_size, setup.share)):
             if step_per_batch and number:
                 self._watch.end_step()
@@ -140,6 +141,8 @@ class Loop:
                     raise Interrupted(signal)
             with torch.no_grad():
                 scores = scores.plus(setup.forward(batch)[1])
+        if number < 0:  # a stream, whose length was not known
+            raise RunnerError(datasets.EMPTY_TEST)
         for module, training in modes:
             module.training = training
         metrics = setup.metrics(self._agree(scores)[0])

@@ -20,8 +20,8 @@ class Driver:
         self.path = None if path is None else Path(path)
         self._hooks, self._wanted_path = hooks, path
         self._session: Session | None = None
-        self._in_step = False
-        self._metrics: dict[tuple[str, str], Any] = {}
+        self._in_step = self.has_run = False
+        self._metrics: dict[tuple[str, str], list[Any]] = {}
 
     @property
     def watch(self) -> Watch | None:
@@ -31,7 +31,7 @@ class Driver:
         self._close_after_crash()
         session = attach(model, self._hooks, self._wanted_path, optimizer=optimizers, scaler=scaler)
         self._session, self._in_step = session.__enter__(), False
-        self.path = session.path
+        self.path, self.has_run = session.path, True
         atexit.register(self._close_after_crash)
         return watch_of(session)
 
@@ -43,10 +43,10 @@ class Driver:
             watch.clock.epoch, self._in_step = epoch, True
 
     def add(self, metrics: Mapping[str, Any], phase: str) -> None:
-        """Values of one name within a step add up, as the losses of its micro-batches do."""
+        """A step gets the mean of its micro-batches' values, and its last evaluation."""
         for name, value in metrics.items() if self._in_step else ():
-            earlier = self._metrics.get((phase, name)) if phase == "train" else None
-            self._metrics[phase, name] = value if earlier is None else earlier + value
+            earlier = self._metrics.get((phase, name), []) if phase == "train" else []
+            self._metrics[phase, name] = [*earlier, value]
 
     def close(self, error: BaseException | None = None) -> None:
         if self._session is None:
@@ -59,8 +59,8 @@ class Driver:
 
     def _end_step(self, watch: Watch) -> None:
         metrics, self._metrics = self._metrics, {}
-        for (phase, name), value in metrics.items():
-            watch.log_metrics({name: value}, phase)
+        for (phase, name), values in metrics.items():
+            watch.log_metrics({name: sum(values) / len(values)}, phase)
         if self._in_step:
             watch.end_step()
 

@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from runner.errors import warn
 from runner.integrations.driver import Driver
 from runner.trace.stored import PathLike
 
@@ -23,6 +24,10 @@ class HookCallback(Callback):
     @property
     def path(self) -> Path | None:
         return self._driver.path
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit" and not self._driver.has_run:
+            warn("HookCallback watches trainer.fit only, so nothing is recorded. Put this call inside runner.attach.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._driver.open(pl_module, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None))
@@ -40,7 +45,8 @@ class HookCallback(Callback):
     ) -> None:
         self._end_batch()
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
-            self._driver.add({"loss": outputs["loss"].detach()}, "train")  # already divided by the accumulation
+            # Lightning has divided it by the accumulation, even where an epoch's last step has fewer batches.
+            self._driver.add({"loss": outputs["loss"].detach() * trainer.accumulate_grad_batches}, "train")
 
     def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
         self._begin_batch("eval")

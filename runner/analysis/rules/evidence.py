@@ -102,7 +102,8 @@ class Evidence:
         gradient, output = (rows[rows["target"] == "."] for rows in (self.rows("grad_output"), self.rows("output")))
         gradient, output = gradient[(gradient["numel"] > 1) & (gradient["norm"] > 0)], output[output["op"] == ""]
         balanced = gradient["mean"].abs() * gradient["numel"] < 1e-4 * gradient["norm"]
-        log_probabilities = len(output) and len(gradient) and (output["max"] <= 0).all() and gradient["max"].max() <= 0
+        negative = len(output) and ((output["max"] <= 0) & (output["min"] < 0)).all()
+        log_probabilities = negative and len(gradient) and gradient["max"].max() <= 0
         return bool((len(gradient) and balanced.iloc[0]) or log_probabilities)
 
     @functools.cached_property

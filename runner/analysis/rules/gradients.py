@@ -46,7 +46,7 @@ def no_gradient(evidence: Evidence, limits: Limits) -> list[Finding]:
         raise needs("the parameters' gradients", _SPEC)
     found = []
     if cut := [name for name in evidence.layers if name in absent and name not in norms]:
-        found.append(_cut_off(evidence, cut, 0, "is trainable, but no backward pass reaches it", "warning", ()))
+        found.append(_cut_off(evidence, cut, 0, "is trainable, but its parameters get no gradient", "warning", ()))
     zero = [name for name in evidence.layers if name in norms and late(norms[name].dropna()).max() == 0]
     # A loss that has reached zero, as a hinge can, gives no gradient to anything.
     fitted = len(zero) == norms.shape[1] and (evidence.has_learned or not len(evidence.curves.loss))
@@ -69,6 +69,9 @@ def _cut_off(
     advice = "Look behind it for a detach(), no_grad(), an output that is not used, or a factor of zero."
     if len(ran) > 1 and target not in ran and not causes:
         advice = "It seems never to be called. Use it in forward, remove it, or turn off its requires_grad."
+    arriving = evidence.rows("grad_output")
+    if late(arriving["norm"][arriving["target"] == target]).max() > 0 and (not causes or layers == evidence.layers):
+        advice = "Its output has one. Look for a zero_grad() between backward() and step(), or for detached weights."
     everything = evidence.changes["target"].tolist()
     hook = evidence.hook_on(layers, ("output",), ("bypass", "zero"))
     hook = hook or evidence.hook_on(everything, GRADIENTS, ("zero",))

@@ -98,7 +98,9 @@ def overfit(evidence: Evidence, limits: Limits) -> list[Finding]:
     fitted, scale = ending(loss).mean(), abs(evidence.first_loss)
     then = loss[loss.index <= best].iloc[-5:].mean()
     # Near zero, a loss can double while the predictions only grow more confident: so measure against the start.
-    rose = last - lowest > limits["rise"] * max(abs(lowest), scale / 2) and fitted < min(then, lowest)
+    least = limits["rise"] * max(abs(lowest), scale / 2)
+    swing = held_out.iloc[-3] - held_out.iloc[-1]  # a curve that has just fallen by more than it rose is only noisy
+    rose = last - lowest > max(least, swing) and fitted < min(then, lowest, evidence.first_loss)
     memorised = last - fitted > limits["gap"] * scale and 0 <= fitted < last / 10
     if not (rose or memorised):
         return []
@@ -112,5 +114,8 @@ def overfit(evidence: Evidence, limits: Limits) -> list[Finding]:
 def _training_loss(evidence: Evidence) -> pd.Series:
     curves = evidence.curves
     if evidence.trains and curves.loss.empty and curves.bad_loss == math.inf and not evidence.config:
-        raise MissingDataError('It needs the loss. Log it, as in session.step({"loss": loss}).')
+        raise MissingDataError(
+            'It needs the loss. Log it, as in session.step({"loss": loss}). Under Lightning, return it from '
+            "training_step; under Transformers, lower logging_steps."
+        )
     return curves.loss if evidence.trains else curves.loss.iloc[:0]

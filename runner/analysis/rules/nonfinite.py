@@ -19,7 +19,22 @@ def nonfinite(evidence: Evidence, limits: Limits) -> list[Finding]:
     stopped = evidence.run.record["status"] == "failed" and stuck == survey.last_step
     if evidence.is_half and survey.last_step - stuck < limits["overflows"] and not stopped:
         stuck = math.inf  # a GradScaler skips such steps while it looks for its scale
-    harm = min(curves.bad_loss, curves.bad_eval_loss, stuck)
+    harm = min(curves.bad_loss, stuck)
+    if curves.bad_eval_loss < min(harm - 1, survey.bad_value):  # neither a tensor nor the next step bears it out
+        return [_held_out(evidence), *_in_tensors(evidence, harm)]
+    return _in_tensors(evidence, min(harm, curves.bad_eval_loss))
+
+
+def _held_out(evidence: Evidence) -> Finding:
+    step = int(evidence.curves.bad_eval_loss)
+    severity = "info" if (evidence.curves.eval_loss.index > step).any() else "warning"
+    text = "The held-out loss is not finite, though no recorded tensor and no training loss up to then shows why."
+    return Finding("nonfinite", severity, ".", step, text, "Check the held-out data, and how that loss is computed.")
+
+
+def _in_tensors(evidence: Evidence, harm: float) -> list[Finding]:
+    """`harm` is the step at which a loss or the gradients were lost for good, or inf."""
+    survey, curves = evidence.survey, evidence.curves
     if harm < math.inf:
         # A NaN that training lived with for long is not the one that ended it.
         return [_first(evidence, int(survey.bad_value if harm - 1 <= survey.bad_value < harm else harm), "error")]
@@ -39,8 +54,9 @@ def _first(evidence: Evidence, step: int, severity: str) -> Finding:
     bad = rows.assign(backward=rows["kind"].isin([*sample.GRADIENTS, "update"]))[rows["bad"]]
     bad = bad.drop_duplicates("rank").sort_values(["backward", "order"])
     advice = "Guard logs, roots and divisions there, and check the data."
-    if evidence.config and evidence.trains and evidence.setting("trainer.stop_on_nonfinite"):
-        advice = f"`replay` names the op at fault. {advice}"
+    stopped = evidence.run.record["status"] == "failed" and severity == "error"
+    if stopped and evidence.trains and evidence.setting("trainer.stop_on_nonfinite"):
+        advice = f"The replay command names the op at fault. {advice}"
     if bad.empty:
         seen = "Every recorded tensor of that step is finite." if len(rows) else "No tensor of that step is recorded."
         return Finding("nonfinite", severity, ".", step, f"The loss is not finite. {seen}", advice, causes=_CAUSES)

@@ -67,7 +67,10 @@ def update_ratio(evidence: Evidence, limits: Limits) -> list[Finding]:
         return []
     if "update" not in evidence.recorded:
         if not evidence.config:
-            raise MissingDataError(f"It needs updates: a torch optimizer's steps, with 'health' or the spec {_SPEC}.")
+            raise MissingDataError(
+                f"It needs updates: a torch optimizer's steps, with 'health' or the spec {_SPEC}. "
+                "If the optimizer steps less often than the session, leave out 'every'."
+            )
         if evidence.survey.last_step == 0 and evidence.curves.bad_loss == 0:
             return []
         raise needs("the parameters' updates", _SPEC)
