@@ -87,7 +87,8 @@ def main(words: list[str] | None = None) -> None:
 def _sparse(workload: Workload, device: str, seconds: float, rounds: int) -> dict[str, float]:
     """Turns of whole hundreds of steps where that is quick. Else, 99 steps with nothing due to one full step."""
     if compare(workload, {}, device, 0, 3)["unhooked ms"] < 30:
-        return compare(workload, SPARSE, device, seconds, rounds, unit=100)
+        # The effect is smaller than a shared machine's drift, which many short turns even out best.
+        return compare(workload, SPARSE, device, seconds / 4, 4 * rounds, unit=100)
     parts = compare(workload, {"idle": workloads.ours("full", at=[0]), "full": OURS["full"]}, device, seconds, rounds)
     return {
         "unhooked ms": parts["unhooked ms"],
