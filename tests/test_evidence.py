@@ -96,15 +96,27 @@ def test_a_model_that_cannot_be_copied_is_skipped_with_the_reason(problem, words
     assert words in unchecked["mixed_samples"] and "loss_input" not in unchecked
 
 
-class Unreadable(nn.Dropout):
-    """Its rate is no number, which stops the recorder of calls."""
-
-    def __init__(self):
+class OwnDropout(nn.Dropout):
+    def __init__(self, rate):
         super().__init__()
-        self.p = None
+        self.p = rate
 
     def forward(self, x):
         return x
+
+
+@pytest.mark.parametrize(("rate", "drops"), [(0, False), (0.2, True), (None, True), (torch.full((3,), 0.2), True)])
+def test_a_dropout_of_ones_own_may_have_any_rate(rate, drops):
+    stored = evidence.read(train(nn.Sequential(nn.Linear(4, 3), OwnDropout(rate))))
+    assert [(call.has_dropout, call.calls) for call in stored.calls] == [(drops, 25)]
+
+
+class Unreadable(OwnDropout):
+    """It has no rate at all, which stops the recorder of calls."""
+
+    def __init__(self):
+        super().__init__(None)
+        del self.p
 
 
 def test_a_backward_pass_keeps_its_own_line_after_another_recorder_has_failed():

@@ -141,9 +141,7 @@ class Calls(Observer):
             with_grad=torch.is_grad_enabled(),
             training=module.training,
             first_step=self._notebook.step,
-            has_dropout=any(
-                isinstance(each, DROPOUTS) and each.p > 0 and each.training == module.training for each in inside
-            ),
+            has_dropout=any(_drops(each) and each.training == module.training for each in inside),
             has_batch_norm=any(
                 isinstance(each, BATCH_NORMS) and each.track_running_stats and each.training == module.training
                 for each in inside
@@ -185,3 +183,8 @@ class Calls(Observer):
         self.batch = Batch(site, self._notebook.step, args, kwargs, inputs)
         for listener in self.on_batch:
             listener(self.batch)
+
+
+def _drops(module: nn.Module) -> bool:
+    """A subclass may learn its rate, or draw it, so only a plain zero rules it out."""
+    return isinstance(module, DROPOUTS) and not (isinstance(module.p, int | float) and module.p == 0)
