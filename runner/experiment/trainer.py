@@ -64,10 +64,11 @@ class Trainer:
         arguments = build.model_arguments(config, self.data)
         random_state.seed(settings.seed)  # the weights are those of `manual_seed(seed); Model()`
         self.model = build.model(arguments, config["init"])
-        # Found now: outputs/latest is about to become the new run.
-        self.weights_file = weights.locate(settings.weights).resolve() if settings.weights else None
+        self.weights_file: Path | None = None
         if settings.weights:
-            self.remarks.append(weights.load(self.model, settings.weights, config.get("weights_skip")))
+            file = weights.locate(settings.weights)
+            self.weights_file = file.resolve()  # now, since outputs/latest is about to become the new run
+            self.remarks.append(weights.load(self.model, file, config.get("weights_skip")))
             if not config.get("weights_skip"):
                 weights.warn_of_other_encoding(settings.weights, self.data.preprocessing)
         optimizers.freeze(config["optimizer"], self.model)

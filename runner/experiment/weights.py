@@ -17,9 +17,8 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DDP and torch.compile
 _MOST_NAMED = 3
 
 
-def load(model: nn.Module, path: Path, skip: object) -> str:
+def load(model: nn.Module, file: Path, skip: object) -> str:
     """Returns a sentence on what was loaded. Whatever `skip` matches keeps the value that the model gave it."""
-    file = locate(path)
     state, own = _read(file), model.state_dict(keep_vars=True)
     for prefix in _WRAPPER_PREFIXES:
         if not any(name.startswith(prefix) for name in own):
