@@ -302,6 +302,12 @@ def test_a_rule_without_data_names_a_spec_that_works(cli):
     assert cli("diagnose", "--json").json()["unchecked"] == {}
 
 
+@pytest.mark.parametrize("hooks", ["backward_norms", "health"])
+def test_an_evaluation_does_not_claim_to_have_checked_the_training(cli, hooks):
+    out = cli(*TINY, f"hooks={hooks}", "mode=eval").out
+    assert "Nothing was trained" in out and "Checked" not in out
+
+
 def test_thresholds_come_from_the_config_and_then_the_command(cli):
     runner.run([*TINY, "hooks=health", "trainer.steps=2", "diagnose.input_scale.high=0.5"])
     assert "input_scale" in cli("diagnose").out

@@ -52,12 +52,17 @@ def closing_findings(run: stored.Run) -> None:
     if len(diagnosis.findings) > MOST_CLOSING:
         terminal.say(f"And {len(diagnosis.findings) - MOST_CLOSING} more: {_command(run)}")
     _offer_trial(run, diagnosis)
-    if diagnosis.unchecked:
-        terminal.say(_coverage(run, diagnosis), "dim")
+    if coverage := _coverage(run, diagnosis):
+        terminal.say(coverage, "dim")
 
 
 def _coverage(run: stored.Run, diagnosis: Diagnosis) -> str:
     """What was checked, and how to check the rest."""
+    if run.config.get("mode") == "eval":
+        others = f" For what the others lack: {_command(run)}" if diagnosis.unchecked else ""
+        return f"Nothing was trained, so the rules about training had nothing to check.{others}"
+    if not diagnosis.unchecked:
+        return ""
     if len(diagnosis.unchecked) < len(diagnosis.checked):
         rest = some(diagnosis.unchecked, 3)
         return f"Checked {len(diagnosis.checked)} rules, all but {rest}. For what they need: {_command(run)}"
