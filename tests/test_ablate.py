@@ -261,6 +261,8 @@ def test_refusals(cli):
         (["--target", "layer.0"], "--target 'layer.0' matches nothing", "layers.0"),
         (["--target", "layers.0", "--each", "unit"], "10,001 ablations"),
         (["--target", "layers.0", "--each", "unit", "--dim", "2"], "no --dim 2"),
+        (["--target", "layers.0", "--each", "unit", "--dim", "0"], "--dim 0 counts the samples"),
+        (["--target", "layers.0", "--with", "mean", "--dim", "-2"], "--dim -2 counts the samples"),
         (["--target", "layers.0", "--each", "unit", "--with", "bypass"], "whole module"),
         (["--target", "layers.0", "--with", "bypass"], "changes the shape"),
         (["--target", "layers.0", "-o", "table.csv"], ".parquet"),
