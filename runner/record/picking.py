@@ -88,8 +88,7 @@ def sample_axis(tensor: Tensor, tap: Tap, slot: str, samples: Samples) -> int | 
     if tap.label.kind in PARAMETER_KINDS or tensor.is_nested:
         return None
     axes, shape = tap.axes, tensor.shape
-    is_state = axes.has_state and slot not in ("", "0", "input")
-    is_second = len(shape) == 3 and (axes.samples_second or is_state)
+    is_second = axes.has_samples_second(shape, slot)
     if samples.ids is None:
         return 1 if is_second else None
     is_flat = len(shape) == (1 if tap.label.kind == "input" else 2)

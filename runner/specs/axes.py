@@ -63,6 +63,10 @@ class Axes(NamedTuple):
         was_permuted = any(side.width == shape[1] for side in self.around)
         return Axis(1, is_guess=not (was_permuted or self._all_around(is_last=False, dimensions=last + 1)))
 
+    def has_samples_second(self, shape: Sequence[int], slot: str) -> bool:
+        is_state = self.has_state and slot not in ("", "0", "input")
+        return len(shape) == 3 and (self.samples_second or is_state)
+
     def _all_around(self, is_last: bool, dimensions: int) -> bool:
         sides = [side for side in self.around if side.dimensions in (None, dimensions)]
         return bool(sides) and all(side.is_last == is_last for side in sides)

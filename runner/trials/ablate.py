@@ -65,7 +65,7 @@ class Ablator:
         self._tree = loaded.trainer.layout.tree
         self._held: list[Batch] | None = None
         self._means: dict[Site, Tensor] = {}
-        self.samples = self._surveyed_samples = 0
+        self.samples = 0
         self.remarks: list[str] = []
         targets = survey.matching(request.targets, self._tree)
         self._sites = self._attention_sites(targets) if request.each == "head" else self._output_sites(targets)
@@ -145,18 +145,19 @@ class Ablator:
         samples = self._loaded.some_samples(limit)
         return (split.take(samples[start : start + size], Share()) for start in range(0, len(samples), size))
 
-    def _survey(self, *specs: dict[str, object]) -> list[Seen]:
+    def _survey(self, *specs: dict[str, object]) -> tuple[list[Seen], int]:
+        """What the first batch shows, and its number of samples."""
         first = list(itertools.islice(self._read(), 1))
-        self._surveyed_samples = sum(batch.size for batch in first)
         with scratch.folder() as folder:
             self._loaded.evaluate(iter(first), {NAME: list(specs)}, folder)
-            return survey.floating_tensors(folder)
+            return survey.floating_tensors(folder), sum(batch.size for batch in first)
 
     def _output_sites(self, targets: list[Entry]) -> list[Site]:
         request = self._request
         targets = [entry for entry in targets if entry.parent] or targets  # `**` matches the model itself
+        rows, samples = self._survey({"target": [entry.path for entry in targets], "kind": ["input", "output"]})
         seen: dict[tuple[str, str], list[Seen]] = collections.defaultdict(list)
-        for row in self._survey({"target": [entry.path for entry in targets], "kind": ["input", "output"]}):
+        for row in rows:
             seen[row.target, row.kind].append(row)
         of_modules = axes.of_modules(self._tree.entries)
         sites: list[Site] = []
@@ -165,7 +166,7 @@ class Ablator:
         for entry in targets:
             given, returned = (_first_slot(seen[entry.path, kind]) for kind in ("input", "output"))
             known = of_modules[entry].output
-            widths = {self._width(row, known) for row in returned}
+            widths = {_width(row, known, request.dim, samples) for row in returned}
             keeps_shape = [row.shape for row in given] == [row.shape for row in returned]
             if not returned:
                 left_out["is never called, or returns no floating tensor"].append(entry.path)
@@ -193,7 +194,7 @@ class Ablator:
 
     def _attention_sites(self, targets: list[Entry]) -> list[Site]:
         request = self._request
-        seen = self._survey(
+        seen, samples = self._survey(
             {"target": "**", "kind": ["input", "output"]},
             {"target": "**", "kind": "output", "op": heads.OPS, "optional": True},
         )
@@ -216,7 +217,7 @@ class Ablator:
                 raise RunnerError(f"'{module.path}' does not tell how many heads it has. Add --heads N.")
             if is_called:
                 row, weight = first[projection.path, "input"], None
-                width, dim = self._width(row, of_modules[projection].input), request.dim
+                width, dim = _width(row, of_modules[projection].input, request.dim, samples), request.dim
             else:
                 if not isinstance(projection.module.weight, nn.Parameter):
                     raise RunnerError(f"The weight of '{projection.path}' is computed, so no head can be cut from it.")
@@ -227,22 +228,6 @@ class Ablator:
             where = {"target": row.target, "kind": row.kind, "slot": row.slot or "0", "dim": dim}
             sites.append(Site(module.path, where, count, weight))
         return sites
-
-    def _width(self, row: Seen, known: axes.Axes) -> int:
-        """The number of its units."""
-        shape, dim = row.shape, self._request.dim
-        if dim is None:  # With one number for each sample, it has none.
-            return shape[known.units(shape).dim] if len(shape) > 1 else 0
-        described = f"The {row.kind} of '{row.target}' is {list(shape)}"
-        if not -len(shape) <= dim < len(shape):
-            raise RunnerError(f"{described}, so it has no --dim {dim}.")
-        of_samples = 1 if len(shape) == 3 and known.samples_second else 0
-        if dim % len(shape) == of_samples and shape[dim] == self._surveyed_samples:
-            raise RunnerError(
-                f"{described}, so --dim {dim} counts the samples of a batch. Name the axis of its units, or leave "
-                "--dim out. If the two sizes are equal by chance, add another trainer.batch_size."
-            )
-        return shape[dim]
 
 
 def _check(request: Request) -> None:
@@ -260,6 +245,23 @@ def _check(request: Request) -> None:
 def _first_slot(rows: list[Seen]) -> list[Seen]:
     """One for each call."""
     return [row for row in rows if row.slot == rows[0].slot]
+
+
+def _width(row: Seen, known: axes.Axes, dim: int | None, samples: int) -> int:
+    """The number of its units."""
+    shape = row.shape
+    if dim is None:  # With one number for each sample, it has none.
+        return shape[known.units(shape).dim] if len(shape) > 1 else 0
+    described = f"The {row.kind} of '{row.target}' is {list(shape)}"
+    if not -len(shape) <= dim < len(shape):
+        raise RunnerError(f"{described}, so it has no --dim {dim}.")
+    of_samples = 1 if known.has_samples_second(shape, row.slot) else 0
+    if dim % len(shape) == of_samples and shape[dim] == samples:
+        raise RunnerError(
+            f"{described}, so --dim {dim} counts the samples of a batch. Name the axis of its units, or leave "
+            "--dim out. If the two sizes are equal by chance, add another trainer.batch_size."
+        )
+    return shape[dim]
 
 
 def _first_samples(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
