@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from runner.analysis.findings import diagnose
     from runner.analysis.listing import runs
     from runner.analysis.report.page import report
-    from runner.cli.watch import watch
+    from runner.cli.watched import watch
     from runner.experiment.run import run
     from runner.trace.reader import load, load_metrics
     from runner.trace.tensors import load_tensor
@@ -49,7 +49,7 @@ _HOMES = {
     "report": "runner.analysis.report.page",
     "run": "runner.experiment.run",
     "runs": "runner.analysis.listing",
-    "watch": "runner.cli.watch",
+    "watch": "runner.cli.watched",
 }
 
 # In a checkout, conf/ and models/ stand beside the package; a wheel puts them inside it.

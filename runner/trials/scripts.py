@@ -17,7 +17,7 @@ from runner.trace import stored
 from runner.trace.folder import Folder
 from runner.trials.trial import HopelessError, Score
 from runner.values import Config
-from runner.watching import script as script_process
+from runner.watching import launch
 from runner.watching.plan import Script, fingerprint
 
 SCORE = "score"  # the metric that holds what --score found
@@ -49,7 +49,7 @@ class ScriptSubject:
         # Sets of strings must have one order in both runs of a pair.
         environment = {"PYTHONHASHSEED": str(seed % 2**32), **os.environ}
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            status = script_process.run_to_end(plan, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
+            status = launch.run_to_end(plan, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
             out.seek(0)
             err.seek(0)
             printed, complained = (each.read().decode(errors="replace") for each in (out, err))

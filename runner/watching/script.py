@@ -15,12 +15,10 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -42,33 +40,6 @@ class Terminated(BaseException):
 
     def __str__(self) -> str:
         return "stopped by SIGTERM"
-
-
-def python_command(function: str) -> list[str]:
-    """A new interpreter, with this one's options, that calls one of our functions however we were installed."""
-    module, name = function.rsplit(".", 1)
-    code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {module}; del sys.path[0]; "
-    code += f"{module}.{name}()"
-    given = sys.orig_argv[1 : sys.orig_argv.index("-m")] if sys.orig_argv[1:].count("-m") else []
-    options = given if given[:1] and given[0].startswith("-") and "-c" not in given else []
-    return [sys.executable, *options, "-c", code]
-
-
-def command_for(plan: Plan) -> list[str]:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="hookrunner-", delete=False) as file:
-        json.dump(asdict(plan), file)
-    return [*python_command(f"{__name__}.main"), file.name]
-
-
-def run_to_end(plan: Plan, **options: Any) -> int:
-    """In a process of its own. If we are interrupted or terminated, it still gets to write its rows."""
-    with subprocess.Popen(command_for(plan), cwd=plan.script.cwd, **options) as process:
-        try:
-            return process.wait()
-        except BaseException:
-            process.terminate()
-            process.wait()
-            raise
 
 
 def main() -> None:

@@ -1,0 +1,68 @@
+"""`runner.watch`, for a block of code; and the lines that end a watched block or script."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.cli import terminal
+from runner.errors import some
+from runner.specs import load
+from runner.trace import folder, stored
+from runner.trace.notes import Code
+from runner.watching.plan import Plan, Script
+
+if TYPE_CHECKING:
+    from runner.watching.watcher import Watching
+
+_OF_NO_CONCERN = (Code.ONLY_A_TOTAL, Code.SHARED_INPUT)  # `show` lists every note
+
+
+@contextlib.contextmanager
+def watch(hooks: object = "health", path: stored.PathLike | None = None) -> Iterator["Watching"]:
+    """Watch whatever trains inside a `with` block, and print the findings as it ends.
+
+        with runner.watch() as session:
+            main()
+        runner.load(session)
+
+    It finds the models, optimizers and steps by itself. `hooks` and `path` are those of `attach`.
+    """
+    from runner.watching import watcher
+
+    wanted = (folder.dated_path() if path is None else Path(path).expanduser()).absolute()
+    is_in_outputs = wanted.is_relative_to(folder.OUTPUTS.absolute())
+    plan = Plan(Script(cwd=os.getcwd()), {}, [], str(wanted), points_latest=is_in_outputs)
+    found = None
+    try:
+        with watcher.watching(plan, load.load_specs(hooks), among_existing=True) as found:
+            yield found
+    finally:
+        if found and not found.rank:
+            with contextlib.redirect_stdout(sys.stderr):
+                _summarise(found.path)
+
+
+def summarise() -> None:
+    """Runs in a process of its own once the script has ended, so that none of the script's state can get in its way."""
+    del sys.path[0]  # the working directory, whose modules may have the names of libraries
+    _summarise(Path(sys.argv[1]))
+
+
+def _summarise(path: Path) -> None:
+    from runner.cli import diagnose
+
+    run = stored.open_run(path)
+    unseen: dict[str, list[str]] = {}
+    for note in run.notes:
+        if note.code not in _OF_NO_CONCERN:
+            unseen.setdefault(note.reason, []).append("the model" if note.target == "." else note.target)
+    terminal.say()
+    for reason, targets in unseen.items():
+        terminal.say(f"Note on {some(targets, 3)}: {reason}.", "yellow")
+    if run.metrics:
+        terminal.say(terminal.pairs(run.metrics))
+    terminal.say(f"Run {run.status}: {run.record['steps']:,} steps, in {terminal.short(run.path)}")
+    diagnose.closing_findings(run)
