@@ -9,9 +9,10 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from runner.errors import RunnerError, RunnerWarning, suggest
+from runner.masking import masks
 
 LATEST = os.path.join("outputs", "latest")
 
@@ -159,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except Exception:
-            traceback.print_exc()
+            print(masks.message(traceback.format_exc()), end="", file=sys.stderr)
             return 1
 
 
@@ -175,13 +176,19 @@ def _imported(command: Command, own_process: bool) -> Callable[[argparse.Namespa
     return function
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(masks.message(message))
+
+
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    masks.masked(words)  # so that no message repeats a secret among them
     name = words[0] if words and words[0][:1].isalpha() and "=" not in words[0] else ""
     if name and name not in COMMANDS:
         raise RunnerError(f"'{name}' is neither a command nor a key=value override. {suggest(name, COMMANDS)}")
     command = COMMANDS.get(name, TRAIN)
     listing = "\n".join(f"  {word:9} {each.help}" for word, each in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"python -m runner {name}".strip(),
         description=f"{command.help[:1].upper()}{command.help[1:]}." if name else OVERVIEW,
         epilog=None if name else f"commands (each takes --help):\n{listing}",

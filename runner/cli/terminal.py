@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from runner.masking import masks
+
 MOST_FOLDED_ROWS = 200  # Rich takes milliseconds for each
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -26,7 +28,7 @@ def say(message: str = "", style: str = "") -> None:
 
 
 def complain(message: str, style: str = "red") -> None:
-    _console(sys.stderr).print(text(message, style), soft_wrap=True)
+    _console(sys.stderr).print(text(masks.message(message), style), soft_wrap=True)
 
 
 def text(value: str, style: str = "") -> Text:

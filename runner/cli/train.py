@@ -12,6 +12,7 @@ from runner.errors import RunnerError
 from runner.experiment import parallel, run
 from runner.experiment.config import compose
 from runner.experiment.loop import NonFiniteError, Report
+from runner.masking import masks
 from runner.trace import lock, stored
 from runner.values import Config
 
@@ -50,8 +51,9 @@ def resume(args: argparse.Namespace) -> int:
         with progress.showing() as report:
             sweep.resume(found, report)
     elif found.status != "finished":
+        stopped = stored.with_secrets(found)
         with contextlib.suppress(NonFiniteError), _reporting() as report:
-            run.resume(found, report)
+            run.resume(stopped, report)
     elif not parallel.rank():
         terminal.say("This run has finished, so there is nothing to resume.")
     return _summarise(found.path)
@@ -62,7 +64,7 @@ def _sweep(args: argparse.Namespace) -> int:
 
     if args.cfg:
         config, swept = sweep.preview(args.overrides, args.config_dir)
-        for line in swept:
+        for line in masks.masked(swept):
             terminal.say(f"# swept, and shown with its first value: {line}")
         _print_config(config)
         return 0
@@ -72,7 +74,7 @@ def _sweep(args: argparse.Namespace) -> int:
 
 
 def _print_config(config: Config) -> None:
-    terminal.say(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).rstrip())
+    terminal.say(yaml.safe_dump(masks.masked(config), sort_keys=False, allow_unicode=True).rstrip())
 
 
 @contextlib.contextmanager

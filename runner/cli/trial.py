@@ -35,7 +35,7 @@ def subject_of(run: stored.Run, args: argparse.Namespace) -> trial.Subject:
         )
     from runner.trials.configs import ConfigSubject  # only here, since it imports torch
 
-    return ConfigSubject(run)
+    return ConfigSubject(stored.with_secrets(run))
 
 
 def compare(subject: trial.Subject, choices: Sequence[Sequence[Fix]], args: argparse.Namespace) -> list[trial.Trial]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.errors import RunnerError
+from runner.masking import masks
 from runner.trace import files
 from runner.trace.ledger import Ledger
 
@@ -390,7 +391,8 @@ class Evidence:
 
 
 def encoded(evidence: Evidence) -> bytes:
-    return json.dumps(_plain(evidence), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    content = masks.each_text(_plain(evidence), functools.cache(masks.code))
+    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
 def read(run: Path) -> Evidence:
@@ -398,7 +400,7 @@ def read(run: Path) -> Evidence:
     if not Ledger(run).must_exist(FILE):
         return Evidence()
     try:
-        evidence = _validator()(files.read_json(run, FILE))
+        evidence = _validator()(masks.each_text(files.read_json(run, FILE), functools.cache(masks.code)))
         _check_places(evidence)
     except ValueError as error:
         reason = " ".join(str(error).splitlines()[:3])

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.errors import RunnerError
+from runner.masking import masks
 from runner.trace import files, ledger, parts, schema
 from runner.trace.ledger import Ledger
 from runner.trace.lock import DEAD_AFTER_SECONDS, LOCK_FILE, Lock
@@ -24,6 +25,8 @@ SWEEP_FILE = "sweep.json"
 SWEEPER_FILES = ("multirun.yaml", "optimization_results.yaml")  # what Hydra's sweepers write beside it
 OUTPUTS = Path("outputs")
 LATEST = OUTPUTS / "latest"
+# Fields that hold no secret, and whose keys are names of files, columns or metrics, which may well be `token`.
+_NEVER_MASKED = ("status", "metrics", "data", "preprocessing", "sources", "written", "trial_of")
 
 
 class TakenError(RunnerError):
@@ -94,7 +97,7 @@ class Folder:
         self.record.update(fields)
         if "metrics" in fields:  # JSON has no NaN
             self.record["metrics"] = {k: v if math.isfinite(v) else str(v) for k, v in fields["metrics"].items()}
-        files.write_json(self.path / self._name, self.record)
+        files.write_json(self.path / self._name, without_secrets(self.record))
 
     def close(self, status: str, **fields: object) -> None:
         try:
@@ -162,6 +165,11 @@ def open_run(claim: Callable[[], Folder], ending: Ending) -> Iterator[Folder]:
         claimed.close(ending.status, **ending.outcome())
     finally:
         claimed.release()
+
+
+def without_secrets(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record as it is written, and as it is read: an older run may have stored secrets."""
+    return {**record, **masks.masked({key: value for key, value in record.items() if key not in _NEVER_MASKED})}
 
 
 def _link_latest(target: str) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from runner.errors import RunnerError, warn
+from runner.masking import masks
 from runner.trace import files, lock, schema, structure
-from runner.trace.folder import RUN_FILE, SWEEP_FILE
+from runner.trace.folder import RUN_FILE, SWEEP_FILE, without_secrets
 from runner.trace.notes import Note
 
 PathLike = str | os.PathLike[str]
@@ -123,9 +124,9 @@ def _open_path(path: PathLike) -> Run | Sweep:
     folder = Path(os.path.realpath(Path(path).expanduser()))
     if (folder / SWEEP_FILE).exists():
         record = _read_record(folder, SWEEP_FILE)
-        return Sweep(folder, record, [_open_job(folder, job) for job in record["jobs"]])
+        return Sweep(folder, without_secrets(record), [_open_job(folder, job) for job in record["jobs"]])
     if (folder / RUN_FILE).exists():
-        return Run(folder, folder.name, _read_record(folder, RUN_FILE))
+        return Run(folder, masks.masked(folder.name), without_secrets(_read_record(folder, RUN_FILE)))
     if not folder.exists():
         raise RunnerError(f"{path} does not exist. Give the folder that a run printed, or start a run first.")
     nearby = [folder.parent / RUN_FILE, *sorted(folder.glob(f"*/{RUN_FILE}"), reverse=True)]
@@ -139,6 +140,13 @@ def open_run(path: PathLike) -> Run:
         example = found.path / (found.jobs[0].name if found.jobs else "0")
         raise RunnerError(f"{path} is a sweep. Give one of its runs, such as {example}.")
     return found
+
+
+def with_secrets(run: Run) -> Run:
+    """For whatever runs it again. The user is asked for each secret that the run needs and did not store."""
+    written = _read_record(run.path, RUN_FILE)
+    needed = {field: written[field] for field in ("config", "script", "place") if field in written}
+    return dataclasses.replace(run, record=run.record | masks.restored(needed))
 
 
 def open_runs(path: Sources) -> list[Run]:
@@ -167,7 +175,7 @@ def _selection(given: list[Run | Sweep]) -> Selection:
     differing = [key for key in keys if len({values.get(key) for values in typed.values()}) > 1]
     jobs = []
     for path, run in by_path.items():
-        name = os.path.relpath(path, root)
+        name = masks.masked(os.path.relpath(path, root))
         swept = {key: _setting(run, key, typed[path].get(key)) for key in differing}
         jobs.append(Job(name, swept, Run(path, name, run.record, swept)))
     return Selection(Path.cwd(), {"status": "finished", "overrides": []}, jobs)
@@ -196,12 +204,12 @@ def resume_command(path: PathLike, record: Mapping[str, object]) -> str:
 def _open_job(sweep: Path, job: Any) -> Job:
     if not (isinstance(job, dict) and isinstance(job.get("name"), str) and isinstance(job.get("swept"), dict)):
         raise RunnerError(f"{sweep / SWEEP_FILE} is damaged: a job lacks its name or its swept values.")
-    name, swept = job["name"], job["swept"]
-    folder = files.inside(sweep, name)
+    folder = files.inside(sweep, job["name"])
+    name, swept = masks.masked([job["name"], job["swept"]])
     if not (folder / RUN_FILE).exists():
         return Job(name, swept, None, "not started")
     try:
-        return Job(name, swept, Run(folder, name, _read_record(folder, RUN_FILE), swept))
+        return Job(name, swept, Run(folder, name, without_secrets(_read_record(folder, RUN_FILE)), swept))
     except RunnerError as error:
         return Job(name, swept, None, str(error))
 

@@ -26,8 +26,9 @@ _BEST_FIRST = ("accuracy", "loss", "train_accuracy", "train_loss")
 
 class ScriptSubject:
     def __init__(self, run: stored.Run, pattern: str | None, lower_is_better: bool) -> None:
-        self.run = run
-        self.script = _script_of(run)
+        _script_of(run)  # which may refuse, before any secret is asked for
+        self.run = stored.with_secrets(run)
+        self.script = _script_of(self.run)
         self.first_seed = run.config.get("seed") or 0
         self._pattern = None if pattern is None else _compiled(pattern)
         self._lower_is_better = lower_is_better

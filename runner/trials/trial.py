@@ -6,12 +6,14 @@ A trial knows nothing of how a run is made or scored: its `Subject` does.
 import dataclasses
 import gc
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from runner.errors import RunnerError
 from runner.fixes import Fix
+from runner.masking import masks
 from runner.trace import folder, stored
 from runner.trace.folder import Ending, Folder
 from runner.trials import effect
@@ -64,7 +66,7 @@ class _Job(NamedTuple):
 
     @property
     def arm(self) -> str:
-        return str(self.fix) or BASELINE
+        return shlex.join(masks.masked(self.fix.overrides)) or BASELINE
 
 
 def count_runs(choices: Sequence[Sequence[Fix]], seeds: int) -> int:
@@ -180,7 +182,8 @@ def _trial(subject: Subject, fix: Fix, runs: dict[_Job, stored.Run], search_note
         if failed := [problem for job, problem in problems.items() if job.fix == arm]:
             notes.append(f"{words} the change, {len(failed)} of {len(seeds)} runs failed. The first: {failed[0]}")
     notes += subject.notes(fix, [run for job, run in finished.items() if job.fix == fix])
-    return Trial(list(fix.overrides), effect.estimate(score.name, pairs, score.higher_is_better), notes, path)
+    measured = effect.estimate(score.name, pairs, score.higher_is_better)
+    return Trial(masks.masked(fix.overrides), measured, list(map(masks.message, notes)), path)
 
 
 def _problem(run: stored.Run) -> str:

@@ -20,7 +20,7 @@ def results(runs: Sequence[Run]) -> dict[Path, list[Result]]:
     latest: dict[str, dict[tuple[str, ...], Result]] = {str(run.path): {} for run in runs}
     for path in _trial_folders(runs):
         try:
-            record = files.read_json(path, folder.SWEEP_FILE)
+            record = folder.without_secrets(files.read_json(path, folder.SWEEP_FILE))
             if record["trial_of"] in latest:
                 found = [_result(entry) for entry in record["trials"]]
                 latest[record["trial_of"]] |= {result.overrides: result for result in found}

@@ -1,0 +1,1 @@
+"""Keep tokens, keys and passwords out of whatever we store or show."""

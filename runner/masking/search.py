@@ -1,0 +1,87 @@
+"""Find the secrets inside a piece of text: an argument, a message, or a line of code."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from runner.masking.names import holds_secret, is_ordinary
+
+# Whatever they are called. Each pattern's group is the secret.
+_SHAPES = {
+    "url_password": r"://[^\s/:@]*+:(?!\d+/)([^\s/'\"]+|[^\s@'\"]+)@",
+    "url_token": r"https?://([\w-]{16,}+)@",
+    "url_key": r"[?&](?i:key|sig|(?:x-amz-|x-goog-)?signature)=([^\s&#'\"{]+)",
+    "webhook": r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)",
+    "authorization": r"(?i:authorization\W{1,6}(?:basic|bearer|token) +|\bbearer +(?=[\w.~+/=-]{12}))([\w.~+/=-]+)",
+    "private_key": r"(?s:(-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)))",
+    "token": r"(?<![A-Za-z0-9_-])("
+    r"(?:hf|gh[opsur]|gsk|r8)_(?=[a-z]*[A-Z0-9]|[a-z]{24})[A-Za-z0-9]{12,}+(?!_)"
+    r"|(?:sk-|[sr]k_live_|glpat-|xox[abprs]-|github_pat_|wandb_v1_)(?=[a-z_-]*[A-Z0-9]|[\w-]{32})[\w-]{12,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]+)",
+    "login": r"\b(?:login\(|(?:auth ?= ?|Auth)\([^,()]{1,80}, ?)[\"']([^\"']+)[\"']\)",
+}
+_PATTERNS = {name: re.compile(pattern) for name, pattern in _SHAPES.items()}
+_NAME = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]++)(?:
+        (?:\\?["'])?\]?(?::\ ?[\w\[\]| ]{1,30}?\ )?\ *(?P<equals>[=!]?=)\ *  # a=, ["a"] =, a: str =
+        | ["'],[^"']{0,60}?default\ ?=\ ?                                    # add_argument("--a", default=
+        | \\?["']:\ * | :(?!\ )
+        | (?P<loose>:\ + | ["'],\ * | \ +)                                   # which prose and lists have too
+    )""",
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r"""(?:[bfr]?)(\\?(?:\"\"\"|'''|["']))(?P<value>(?:\\.|[^\\])*?)(?:\1|$)""")
+_BARE = re.compile(r"""(?!\$\{)(?P<value>[^\s,;&{}\[\]()"']+)""")
+_LIST = re.compile(r"\[[^\[\]]*\]")
+_ITEM = re.compile(r"""[^\s,\[\]"']+""")
+_WHOLE = re.compile(r"""[-+~]*(?P<name>[\w.@/-]+)=(["']?)(?P<value>(?![\[{]).+?)\2""", re.DOTALL)
+_SCHEMES = ("basic", "bearer", "token")
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+def in_code(text: str) -> Iterator[Found]:
+    """Only a string literal is a value here, so `login(token=args.token)` holds none."""
+    yield from _by_shape(text)
+    yield from _by_name(text, (_QUOTED,))
+
+
+def in_message(text: str) -> Iterator[Found]:
+    yield from _by_shape(text)
+    yield from _by_name(text, (_QUOTED, _BARE))
+
+
+def in_argument(text: str) -> Iterator[Found]:
+    """In `--password=a b,c`, all that follows the sign is the value."""
+    if (whole := _WHOLE.fullmatch(text)) and holds_secret(whole["name"], whole["value"]):
+        yield Found(*whole.span("value"), whole["name"])
+    else:
+        yield from in_message(text)
+
+
+def _by_shape(text: str) -> Iterator[Found]:
+    for name, pattern in _PATTERNS.items():
+        for match in pattern.finditer(text):
+            if not match[1].startswith(("{", "${")):  # to be filled in
+                yield Found(*match.span(1), name)
+
+
+def _by_name(text: str, forms: tuple[re.Pattern[str], ...]) -> Iterator[Found]:
+    for match in _NAME.finditer(text):
+        name, loose = match["name"], match["loose"]
+        if (loose and loose.isspace() and not name.startswith("--")) or not holds_secret(name, "Any-Value"):
+            continue
+        listed = _LIST.match(text, match.end())
+        if listed and _BARE in forms and holds_secret(name, listed[0]):
+            spans = [item.span() for item in _ITEM.finditer(text, *listed.span())]
+        else:
+            spans = [found.span("value") for form in forms if (found := form.match(text, match.end()))][:1]
+        for start, end in spans:
+            value = text[start:end]
+            is_prose = loose and (is_ordinary(value.rstrip(".")) or value.startswith("-"))
+            if not is_prose and value.partition(" ")[0].lower() not in _SCHEMES and holds_secret(name, value):
+                yield Found(start, end, name)
