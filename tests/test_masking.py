@@ -71,7 +71,7 @@ def test_an_argument_is_masked_and_comes_back(line, monkeypatch):
         "--use_auth_token True token=false --token --lr 0.1 --no-password data.csv --token-file my.tok --token 5",
         "--keyword Cats2 --monkey Bonobo7 --passes 3 --forward-pass fused-v2 --bypass Layer3 --author Ada1815",
         "--data https://host:8080/a@b?page=2 git@host:a/b.git ssh://git@host/a --model hf_bert_base --lib sk-learn",
-        "--token-dropout 0.1 --token_mixer MLP-v2 --pattern 'a*B2' --credentials creds.json risk-Model2024abcd",
+        "--token-dropout 0.1 --token_mixer MLP-v2 --pattern 'a*B2' risk-Model2024abcd --credentials creds.json",
         "'model.api_key=${oc.env:MY_KEY}' '+hooks.token={target:tokens,kind:output}' --hf-model gpt2 --key_padding 1",
     ],
 )

@@ -19,6 +19,7 @@ from rich.console import Console
 from runner.analysis import output
 from runner.cli import terminal
 from runner.errors import RunnerError, warn
+from runner.masking import masks
 from runner.trace import stored
 from runner.trials import loaded
 from runner.trials.ablate import Ablation, Ablator, Request
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
         "target": request.targets,
         "each": request.each,
         "with": request.method,
-        "overrides": args.overrides,
+        "overrides": masks.masked(args.overrides),
         "split": model.split.name,
         "samples": ablator.samples,
         "planned": len(ablator.ablations),

@@ -21,6 +21,7 @@ from runner.experiment.data import fingerprints
 from runner.experiment.determinism import repeatable
 from runner.experiment.loop import Context, Loop, Report
 from runner.experiment.trainer import Trainer
+from runner.masking import masks
 from runner.record.ranks import Ranks
 from runner.trace import folder, parts, stored
 from runner.trace.folder import Ending, Folder
@@ -200,5 +201,5 @@ def _is_requeued(path: Path, composed: Composed) -> bool:
     if not slurm_job or not (path / folder.RUN_FILE).exists():
         return False
     found = stored.open_run(path)
-    is_same = found.record.get("slurm_job") == slurm_job and found.config == composed.config
+    is_same = found.record.get("slurm_job") == slurm_job and found.config == masks.masked(composed.config)
     return is_same and (found.status != "finished" or "SLURM_RESTART_COUNT" in os.environ)

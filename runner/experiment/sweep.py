@@ -18,6 +18,7 @@ import torch
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.core.utils import env_override
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, open_dict
@@ -26,12 +27,13 @@ from runner.errors import RunnerError, warn
 from runner.experiment import parallel, signals
 from runner.experiment.config import overrides as override_lines
 from runner.experiment.config import settings, source
-from runner.experiment.config.compose import Loader, resolve, resolving
+from runner.experiment.config.compose import Loader, mask, resolve, resolving
 from runner.experiment.config.place import Place
 from runner.experiment.loop import Report
 from runner.experiment.objective import objective
 from runner.experiment.run import execute
-from runner.trace import folder, stored
+from runner.masking import masks
+from runner.trace import files, folder, stored
 from runner.trace.folder import RUN_FILE, SWEEP_FILE, Ending, Folder
 from runner.values import Config
 
@@ -89,9 +91,11 @@ def resume(found: stored.Sweep, report: Report | None = None) -> None:
         raise RunnerError(f"{found.path} was stopped before it listed its jobs. Start the sweep again.")
     waiting = [
         Plan.read(entry)
-        for entry, job in zip(found.record["jobs"], found.jobs)
+        for entry, job in zip(files.read_json(found.path, SWEEP_FILE)["jobs"], found.jobs)
         if not job.run or job.run.status not in ("finished", "running")
     ]
+    for plan in waiting:
+        plan.config, plan.env = masks.restored([plan.config, plan.env])
     with (
         Place.read(found.record, found.path).entered(),
         _open_sweep(lambda: Folder.reopen(found.path, SWEEP_FILE)) as claimed,
@@ -137,7 +141,8 @@ class _WorkerLoader(Loader):
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Launchers need only Hydra's own settings from this: a job brings its config and its place with it."""
         cfg = super().load_sweep_config(master_config, ["hydra.sweep.subdir=.", "hydra.job.chdir=false"])
-        cfg.hydra.job.env_set = {name: os.environ[name] for name in cfg.hydra.job.env_copy}
+        cfg.hydra.job.env_set = {}
+        mask(cfg)
         return cfg
 
 
@@ -151,7 +156,7 @@ class _Sweep:
         self._loader = _WorkerLoader(claimed.record["config_dir"])
         parsed = [override_lines.parse(line, sweeping=True) for line in claimed.record["overrides"]]
         self._task_overrides = [str(each.input_line) for each in parsed if not each.is_hydra_override()]
-        self._hydra_overrides = [str(each.input_line) for each in parsed if each.is_hydra_override()]
+        self._hydra_overrides = masks.restored([str(each.input_line) for each in parsed if each.is_hydra_override()])
         self._hydra_overrides.append(f"hydra.sweep.dir={override_lines.quoted(str(claimed.path))}")
         self._fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
         lines = self._hydra_overrides + self._task_overrides
@@ -166,6 +171,7 @@ class _Sweep:
         owner: Any = getattr(sweeper, "sweeper", sweeper)  # plugins such as Optuna's wrap the real one
         self._launcher, owner.launcher = owner.launcher, self
         self._context.callbacks.on_multirun_start(config=self._master, config_name=source.PRIMARY)
+        mask(self._master)
         sweeper.sweep(arguments=self._task_overrides)
         self._context.callbacks.on_multirun_end(config=self._master, config_name=source.PRIMARY)
 
@@ -174,6 +180,7 @@ class _Sweep:
             self._launcher = Plugins.instance().instantiate_launcher(
                 config=self._master, hydra_context=self._context, task_function=_never_called
             )
+        mask(self._master)
         self._run(plans, 0)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> object:
@@ -193,6 +200,8 @@ class _Sweep:
     def _run(self, plans: list[Plan], first: int) -> object:
         kind = next((name for name in ("joblib", "submitit") if name in type(self._launcher).__module__), "basic")
         maximising = "maximize" in str(self._master.hydra.sweeper.get("direction", ""))
+        if kind == "submitit":  # It pickles its jobs into files, so their secrets go by the environment.
+            plans = [Plan.read(masks.masked(dataclasses.asdict(plan)) | {"name": plan.name}) for plan in plans]
         self._launcher.task_function = _Jobs(
             sweep=self._folder.path,
             plans=dict(enumerate(plans, first)),
@@ -205,7 +214,7 @@ class _Sweep:
         )
         # Jobs on a cluster go on without us, so there a signal has nothing to wait for.
         waiting = signals.deferred(_stop_workers) if kind == "joblib" else signals.raising()
-        with waiting as received:
+        with waiting as received, env_override(masks.variables() if kind == "submitit" else {}):
             try:
                 return self._launcher.launch([[] for _ in plans], initial_job_idx=first)
             finally:
@@ -227,7 +236,7 @@ class _Sweep:
             with open_dict(cfg):
                 cfg.hydra.job.num = cfg.hydra.job.id = number
             with resolving(cfg):
-                plan.name = os.path.normpath(str(cfg.hydra.sweep.subdir))
+                plan.name = masks.masked(os.path.normpath(str(cfg.hydra.sweep.subdir)))
             plan.config, place = resolve(cfg, str(self._folder.path / plan.name))
             plan.chdir, plan.env = place.chdir, place.env
             settings.check(plan.config)
@@ -272,6 +281,7 @@ class _Jobs:
 
     def _run(self, plan: Plan) -> float:
         path = self.sweep / plan.name
+        plan = dataclasses.replace(plan, config=masks.restored(plan.config), env=masks.restored(plan.env))
         record = {"config": plan.config, "overrides": plan.overrides, "config_dir": self.config_dir}
 
         def claim() -> Folder:
@@ -290,7 +300,7 @@ class _Jobs:
             return objective(plan.config, done.metrics).value
         except (Exception, SystemExit) as error:
             if not isinstance(error, RunnerError):
-                traceback.print_exc()
+                print(masks.message(traceback.format_exc()), end="", file=sys.stderr)
             if was_stopped:  # If it got as far as training, its record has the error. If not, it can still resume.
                 warn(f"Job {plan.name} did not go on: {folder.describe(error)}")
             else:

@@ -20,7 +20,7 @@ from runner.hooks.session import Session
 from runner.record.layout import Layout
 from runner.specs import load
 from runner.specs.spec import Spec
-from runner.trace.stored import Run
+from runner.trace.stored import Run, with_secrets
 from runner.trials import scratch
 from runner.values import Config
 
@@ -71,7 +71,7 @@ def opened(run: Run, overrides: Sequence[str], split: str | None) -> Iterator[Lo
             "Save model.state_dict(), and make a run that has: python -m runner mode=eval weights=FILE model=custom "
             "model._target_=my.Net dataset=..."
         )
-    here = Path.cwd()
+    run, here = with_secrets(run), Path.cwd()
     with Place.read(run.record, run.path).entered(), _unfused():
         config_dir = run.record.get("config_dir")
         config = run.config

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runner.masking import masks
 from runner.record.stats.moments import dense
 from runner.torch_compat import nest, private
 
@@ -129,7 +130,7 @@ class Tracker(private.DispatchMode):
                 file = frame.f_code.co_filename
                 if frame.f_globals.get("__name__") == "__main__" and file.endswith(("__main__.py", "hookrunner")):
                     break
-                return Place(module, f"{file}:{line}", linecache.getline(file, line).strip())
+                return Place(module, f"{file}:{line}", masks.code(linecache.getline(file, line).strip()))
         return Place(module, "", "")
 
 

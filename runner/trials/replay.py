@@ -16,7 +16,7 @@ from runner.experiment.run import config_of
 from runner.experiment.trainer import Trainer
 from runner.torch_compat import nest
 from runner.trace import schema
-from runner.trace.stored import Run
+from runner.trace.stored import Run, with_secrets
 from runner.trials import scratch
 from runner.trials.origins import Origin, Tracker, memory
 
@@ -32,12 +32,14 @@ class Replayed(NamedTuple):
 
 
 def replay(run: Run) -> Replayed:
-    config = config_of(run)
+    config_of(run)  # which may refuse
     if not (run.path / schema.CHECKPOINTS_FOLDER / checkpoints.NONFINITE).exists():
         raise RunnerError(
             f"{run.path} did not keep a non-finite step, so there is nothing to replay. Such a step is kept when "
             "mode=train runs with trainer.stop_on_nonfinite=true, unless trainer.keep=none."
         )
+    run = with_secrets(run)
+    config = run.config
     with Place.read(run.record, run.path).entered():
         state = checkpoints.read(run.path, checkpoints.NONFINITE, "Resume the run to write it again.")
         changing = [spec for spec in settings.check(config).specs if spec.changes]  # they were part of the step

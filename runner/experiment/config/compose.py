@@ -21,7 +21,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner import values
@@ -29,6 +29,7 @@ from runner.errors import RunnerError, suggest, warn
 from runner.experiment.config import overrides as override_lines
 from runner.experiment.config import source
 from runner.experiment.config.place import Place
+from runner.masking import masks
 from runner.specs import load
 from runner.values import Config
 
@@ -132,6 +133,12 @@ def resolving(cfg: DictConfig) -> Iterator[None]:
         OmegaConf.set_readonly(cfg.hydra, None)
 
 
+def mask(cfg: DictConfig) -> None:
+    """In place, for a config that Hydra or a launcher will write to a file."""
+    with read_write(cfg), read_write(cfg.hydra):
+        cfg.merge_with(masks.masked(_as_written(cfg)))
+
+
 def _resolved(cfg: DictConfig) -> Config:
     written = {key: value for key, value in _as_written(cfg).items() if key != "hydra"}
     config = {}
@@ -182,8 +189,9 @@ class Loader(ConfigLoaderImpl):
             task = [each for each in parsed if not each.is_hydra_override()]
             cfg.hydra.overrides.task = [each.input_line for each in task]
             naming = cfg.hydra.job.config.override_dirname
+            shown = [dataclasses.replace(each, input_line=masks.masked(each.input_line)) for each in task]
             cfg.hydra.job.override_dirname = get_overrides_dirname(
-                task, naming.exclude_keys, naming.item_sep, naming.kv_sep
+                shown, naming.exclude_keys, naming.item_sep, naming.kv_sep
             )
             _combine_presets(cfg)
             if run_mode == RunMode.RUN:
