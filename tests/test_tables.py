@@ -79,6 +79,7 @@ SAME = {
     "names": text(header=[" AGE", "Spend ", "Plan", " Churned "]),
     "case of values": text(with_column(3, lambda i, cell: cell.upper() if i % 5 else cell)),
     "wide letters": text(with_column(2, lambda i, cell: "\uff50ro" if i == 4 else cell)),
+    "padding": text(with_column(2, lambda i, cell: cell + "\0" * (i % 2))),
     "quotes": text([[f'"{cell}"' for cell in row] for row in ROWS]),
     "title": "Customers\nMarch,,,\n\n" + text(),
     "trailing marks": text([[*row, ""] for row in ROWS]),
@@ -141,6 +142,7 @@ def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(name):
     [
         (text(with_column(0, lambda i, cell: f"{cell} years")), "line 2: column 'age' .* '20 years'"),
         (with_cell(5, 0, "2S"), "line 7: column 'age'"),
+        (with_cell(5, 0, "about 25"), "line 7: column 'age'"),
         (with_cell(5, 0, "inf"), "line 7: column 'age' is infinite"),
         (with_cell(0, 1, "1,5"), "line 2: 5 cells"),
         (with_cell(30, 1, "1,5"), "line 32: 5 cells"),
@@ -154,7 +156,7 @@ def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(name):
         (text([]), "no rows"),
         ("", "is empty"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_broken_table_is_refused(content, message):
     with pytest.raises(runner.RunnerError, match=message):
@@ -166,6 +168,8 @@ def test_what_is_read_but_doubtful_gets_a_warning():
         read(added("user_id", str))
     with pytest.warns(UserWarning, match="line 7 is the only row of class 'yse'"):
         read(with_cell(5, 3, "yse"))
+    with pytest.warns(UserWarning, match=r"'pro' and 'pro\.'"):
+        read(with_cell(5, 2, "pro."))
 
 
 def test_whole_numbers_can_be_categories_and_a_word_for_nothing_a_class():
@@ -173,6 +177,74 @@ def test_whole_numbers_can_be_categories_and_a_word_for_nothing_a_class():
     assert found.preprocessing["label"]["classes"] == ["EU", "NA"]
     assert found.train[0].shape == (24, 24 + 1 + 3)
     assert not found.test[0][:, :24].any()  # no training row has these ages
+
+
+def categories(found, name):
+    return next(each["categories"] for each in found.preprocessing["columns"] if each["name"] == name)
+
+
+def as_parquet(content, **options):
+    return pd.read_csv(io.StringIO(content), keep_default_na=False, na_values=[""], **options).to_parquet()
+
+
+def test_letter_case_tells_labels_and_categories_apart():
+    content = added("grade", lambda i: ["aa", "Aa", "b", "B"][i % 4])
+    with pytest.warns(UserWarning, match="'Aa' and 'aa'.*dataset.match_case=false"):
+        assert categories(read(content), "grade") == ["Aa", "aa", "B", "b"]
+    with pytest.warns(UserWarning, match="dataset.match_case=false"):
+        assert read(content, label="grade").classes == 4
+    assert read(content, label="grade", match_case=False).classes == 2
+
+
+@pytest.mark.parametrize("word", ["NA", "None", "null", "nan", "N/A"])
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_word_for_nothing_is_a_category_among_words(word, name):
+    content = added("region", lambda i: ["EU", word, "SA", ""][i % 4]).replace("\n3", "\n,,,,\n3")
+    content = content if name == "t.csv" else as_parquet(content)
+    found = read(content, name)
+    assert categories(found, "region") == [None, "EU", word, "SA"]
+    age = found.preprocessing["columns"][0]
+    rows = (found.train[0][:, 0] * age["scale"] + age["mean"] - 20).round().long()
+    assert found.train[0][:, -4:].argmax(1).tolist() == ((rows + 1) % 4).tolist()
+    assert categories(read(content, name, missing=[word]), "region") == [None, "EU", "SA"]
+
+
+def test_na_is_a_class_unless_it_can_only_mean_no_label():
+    regions = text(with_column(3, lambda i, cell: ["NA", "EU", "SA"][i % 3]))
+    for content, options in ((regions, {}), (regions + "61,5,pro,\n", {"drop_unlabelled": True})):
+        with pytest.warns(UserWarning, match=r"dataset.missing=\[NA\]"):
+            assert read(content, **options).preprocessing["label"]["classes"] == ["EU", "NA", "SA"]
+    assert "14 rows of t.csv that have no label (NA)" in read(regions, drop_unlabelled=True).remarks[0]
+    with pytest.raises(runner.RunnerError, match="line 7 has no label"):
+        read(with_cell(5, 3, "NA"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mark"),
+    [("int64", -999), ("Int32", -999), ("float32", -99.9), ("Float64", -99.9), ("str", "?"), ("str", -999)],
+)
+def test_missing_means_the_same_in_parquet(dtype, mark):
+    def marked(cell):
+        return text([[*row, cell if i % 10 == 3 else str(i)] for i, row in enumerate(ROWS)], [*HEADER, "n"])
+
+    content = marked(str(mark)) + "61,5,pro,-1,7\n"
+    options = {"missing": [mark, -1], "drop_unlabelled": True}
+    assert_same(read(content, **options), read(marked("")))
+    assert_same(read(as_parquet(content, dtype={"n": dtype}), "t.parquet", **options), read(marked("")))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda i: f"{7590 + i}-{chr(65 + i % 26)}HVEG",
+        lambda i: f"{'PC ' if i % 8 == 7 else ''}{17599 + i}",
+        lambda i: f"{i * 1009:x}",
+    ],
+    ids=["letters after", "letters before", "hexadecimal"],
+)
+def test_ids_of_digits_and_letters_are_refused_as_ids(cell):
+    with pytest.raises(runner.RunnerError, match=r"40 categories.*an id.*dataset.drop=\[code\]"):
+        read(added("code", cell))
 
 
 def test_a_second_file_is_the_test_split():

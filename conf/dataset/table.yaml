@@ -6,10 +6,10 @@ task: auto # classification or regression
 val: null # a share of the rows, or their number
 test: 0.2 # the same, or another file
 drop: [] # columns to leave out
-categorical: [] # columns to read as categories, whatever they look like
+categorical: [] # columns to read as categories, whatever they look like; only an empty cell is missing there
 drop_unlabelled: false # leave out rows that have no label
-match_case: false # true keeps the categories `a` and `A` apart
-missing: [] # what stands for no value, besides an empty cell, NA, NaN and null
+match_case: auto # `a` and `A` are two categories, with a warning. true gives none, and false makes them one
+missing: [] # what stands for no value, besides an empty cell and, among numbers, NA, NaN and null
 separator: null # comma, semicolon, tab and bar are recognised
 decimal: point # or comma
 thousands: null # comma, point or space

@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 
 from runner.errors import RunnerError
 from runner.experiment.config.overrides import quoted
-from runner.experiment.data.table_files import Dialect, plain_name
+from runner.experiment.data.table_files import USUALLY_MISSING, Dialect, plain_name
 
 MOST_CATEGORIES = 100
 FEW_VALUES = 10  # a column with no more may be categories, whatever they look like
 NO_CATEGORY = -1
+NO_NUMBER = (*USUALLY_MISSING, "None")  # a category among words, and no value among numbers
+ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|index|row)|unnamed: 0)|.*[a-z](Id|ID)")
+_ANSWERS = {"yes", "no", "true", "false"}  # which mean the same in any letter case, and beside which NA is no answer
 
 _GROUPED = r"[-+]?\d{1,3}([,.' \u00a0\u202f]\d{3})+([.,]\d+)?"  # 1,234.5
 _DECIMAL_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
@@ -48,7 +51,7 @@ class Categories(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Reader:
     dialect: Dialect
-    match_case: bool
+    match_case: bool | None  # None for all words but answers
     place: Callable[[int], str]  # of a row, for an error
 
     def column(self, cells: pd.Series, way_out: str) -> Numbers | Categories:
@@ -60,9 +63,11 @@ class Reader:
         found = self.categories(cells, self.dialect.missing)
         if isinstance(cells.dtype, pd.CategoricalDtype):  # as the Parquet file declares
             return found
+        if are_answers(found.labels):
+            return self.categories(cells, (*self.dialect.missing, *USUALLY_MISSING))
         labels = pd.Series(found.labels, dtype=object)
         numbers = self._parsed(labels)
-        parses = numbers.notna() | (labels == "None")  # a category among words, and no value among numbers
+        parses = numbers.notna() | labels.isin(NO_NUMBER)
         if parses.all():
             return self._finite(Numbers(found.name, np.append(numbers.to_numpy(np.float64), np.nan)[found.codes]))
         if numbers.notna().any() or labels.str.contains(r"\d").any():
@@ -77,11 +82,19 @@ class Reader:
             raise RunnerError(
                 f"Column '{cells.name}' holds lists or records. Leave it out with dataset.drop={listed(cells.name)}."
             ) from None
-        texts = [" ".join(unicodedata.normalize("NFC", _as_text(value)).split()) for value in distinct.tolist()]
-        keys = texts if self.match_case else [plain_name(text) for text in texts]
+        texts = [_as_text(value).replace("\0", " ") for value in distinct.tolist()]  # NUL pads fixed-width cells
+        texts = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
+        if self.match_case:
+            keys = texts
+        elif self.match_case is None and not are_answers([text for text in texts if text not in missing]):
+            keys = [unicodedata.normalize("NFKC", text) for text in texts]
+        else:
+            keys = [plain_name(text) for text in texts]
         present = [key for key, text in zip(keys, texts) if text not in missing]
         spelling = dict(zip(reversed(keys), reversed(texts)))  # the first in the file
         order = sorted(set(present), key=_numbers_first)
+        if self.match_case is None:
+            order.sort(key=lambda key: _numbers_first(key.casefold()))
         number = {key: index for index, key in enumerate(order)}
         recoded = [NO_CATEGORY if text in missing else number[key] for key, text in zip(keys, texts)]
         lookup = np.array([*recoded, NO_CATEGORY], dtype=np.int64)  # pandas' code for a missing value is -1 too
@@ -105,7 +118,7 @@ class Reader:
 
     def _refuse_spoilt_numbers(self, column: Categories, labels: pd.Series, parses: pd.Series, way_out: str) -> None:
         counts = np.bincount(column.codes[column.codes >= 0], minlength=len(labels))
-        counts[labels == "None"] = 0
+        counts[labels.isin(NO_NUMBER)] = 0
 
         def is_usual(flags: pd.Series) -> bool:
             """Among the cells, or among the distinct values."""
@@ -117,12 +130,36 @@ class Reader:
         has_units = labels.str.fullmatch(_WITH_UNIT).astype(bool) & (len(labels) > FEW_VALUES)
         if not is_usual(parses | has_marks | has_units):
             return
+        if looks_like_ids(column) and _are_codes(column.name, labels[~(parses | has_marks)], has_marks.any()):
+            return  # to be refused for what it is
         row = int(np.isin(column.codes, np.flatnonzero(~parses)).argmax())
         cell = column.labels[column.codes[row]]
         raise RunnerError(
             f"{self.place(row)}: column '{column.name}' looks like numbers, but has '{cell[:40]}'. "
             f"{_mending(cell)} Or {way_out}."
         )
+
+
+def are_answers(texts: list[str]) -> bool:
+    words = {text.casefold() for text in texts if text not in USUALLY_MISSING}
+    return len(words) > 1 and words <= _ANSWERS
+
+
+def _are_codes(name: str, no_numbers: pd.Series, has_fractions: bool) -> bool:
+    """Such as 7590-VHVEG and A/5 21171. Spoilt numbers have a few units or typos, and these follow the digits."""
+    if not no_numbers.str.contains(r"\d").any():
+        return False
+    if ID_NAME.fullmatch(name) or no_numbers.str.replace(r"[\d.,' ]", "", regex=True).nunique() > FEW_VALUES:
+        return True
+    return not has_fractions and bool(no_numbers.str.match(r"[A-Za-z].*\d").sum() > 1)  # one may be a typo
+
+
+def twins(column: Categories) -> list[str]:
+    """The first categories that differ only in letter case or a final full stop, if any do."""
+    by_name: dict[str, list[str]] = {}
+    for label in column.labels:
+        by_name.setdefault(plain_name(label).rstrip("."), []).append(label)
+    return next((labels for labels in by_name.values() if len(labels) > 1), [])
 
 
 def looks_like_ids(column: Categories) -> bool:
@@ -133,7 +170,7 @@ def looks_like_ids(column: Categories) -> bool:
 
 def listed(*names: object) -> str:
     """A list for the command line, with the quotes that Hydra and the shell need."""
-    if all(re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) for name in names):
+    if all(re.fullmatch(r"(?!(?i:null|nan|inf|true|false)$)[A-Za-z_]\w*", str(name), re.ASCII) for name in names):
         return f"[{','.join(map(str, names))}]"
     inner = ",".join(quoted(str(name)) for name in names)
     return '"[' + re.sub(r'(["$`\\])', r"\\\1", inner) + ']"'

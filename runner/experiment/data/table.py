@@ -22,7 +22,6 @@ from runner.experiment.data.sources import Holdout, Indices, Rows, Sources
 from runner.experiment.data.table_files import Dialect, Table, plain_name
 
 MOST_DESCRIBED = 60  # columns in the terminal; run.json has them all
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|index|row))|.*[a-z](Id|ID)")
 
 
 class _Encoded(NamedTuple):
@@ -42,7 +41,7 @@ def dataset(
     drop: object = None,
     categorical: object = None,
     drop_unlabelled: object = False,
-    match_case: object = False,
+    match_case: object = "auto",
     missing: object = None,
     separator: object = None,
     decimal: object = ".",
@@ -59,7 +58,7 @@ def dataset(
         encoding=text_files.checked_encoding(encoding),
         header=None if header is None else values.integer(header or 0, "dataset.header"),
         footer=None if footer is None else values.integer(footer, "dataset.footer"),
-        missing=(*table_files.MISSING, *map(str, _items(missing))),
+        missing=("", *("null" if each is None else str(each) for each in _items(missing))),
     )
     if dialect.thousands == dialect.decimal:
         raise RunnerError("dataset.thousands and dataset.decimal are the same mark. Set dataset.decimal too.")
@@ -79,15 +78,21 @@ def dataset(
     dropped, forced = _find(drop, names, "dataset.drop"), _find(categorical, names, "dataset.categorical")
     input_names = [name for name in names if name != label_name and name not in dropped]
     remarks = [remark for table in tables for remark in table.remarks]
+    may_drop = values.flag(drop_unlabelled, "dataset.drop_unlabelled")
     for table in tables:
         _keep_columns(table, [*input_names, label_name])
-        remarks += _keep_labelled_rows(table, label_name, values.flag(drop_unlabelled, "dataset.drop_unlabelled"))
+        remarks += _keep_labelled_rows(table, label_name, may_drop, is_verbatim=label_name in forced)
     frame = pd.concat([table.frame for table in tables], ignore_index=True) if len(tables) > 1 else tables[0].frame
-    reader = columns.Reader(dialect, values.flag(match_case, "dataset.match_case"), _placer(tables))
+    by_case = None if match_case in ("auto", None) else values.flag(match_case, "dataset.match_case")
+    reader = columns.Reader(dialect, by_case, _placer(tables))
 
     _refuse_second_header(reader, frame, label_name)
     target = _read_label(reader, frame[label_name], "classification" if label_name in forced else task)
     inputs = _read_inputs(reader, frame[input_names], forced, dropped)
+    if by_case is None:
+        _warn_of_twins([target, *inputs])
+    if isinstance(target, Categories) and label_name not in forced:
+        _warn_of_doubtful_class(target)
     own_count = len(tables[0].frame)
     rows = holdout.rows(own_count, target.codes[:own_count] if isinstance(target, Categories) else None)
     if len(tables) > 1:
@@ -135,12 +140,18 @@ def _keep_columns(table: Table, names: list[str]) -> None:
     table.frame = table.frame[own].set_axis(names, axis="columns")
 
 
-def _keep_labelled_rows(table: Table, label: str, may_drop: bool) -> list[str]:
+def _keep_labelled_rows(table: Table, label: str, may_drop: bool, is_verbatim: bool) -> list[str]:
     cells = table.frame[label]
     unlabelled = cells.isna()
     if not pd.api.types.is_numeric_dtype(cells) and not unlabelled.all():
-        found = columns.Reader(table.dialect, False, table.place).categories(cells)
-        unlabelled = pd.Series(found.missing(), cells.index)
+        reader = columns.Reader(table.dialect, True, table.place)
+        gaps = reader.categories(cells, ("",) if is_verbatim else table.dialect.missing).missing()
+        if not is_verbatim:
+            worded = reader.categories(cells, (*table.dialect.missing, *table_files.USUALLY_MISSING))
+            # NA is no class beside yes and no, nor where nothing else can be the rows that are to be left out.
+            if columns.are_answers(worded.labels) or (may_drop and not gaps.any()):
+                gaps = worded.missing()
+        unlabelled = pd.Series(gaps, cells.index)
     if not unlabelled.any():
         return []
     if not may_drop or unlabelled.all():
@@ -150,7 +161,8 @@ def _keep_labelled_rows(table: Table, label: str, may_drop: bool) -> list[str]:
             f"If a word such as NA is a class, set dataset.categorical={listed(label)}."
         )
     table.frame = table.frame[~unlabelled]
-    return [f"Left out {unlabelled.sum():,} rows of {table.path} that have no label."]
+    words = sources.first_few([str(word) for word in cells[unlabelled].dropna().unique()])
+    return [f"Left out {unlabelled.sum():,} rows of {table.path} that have no label{words and f' ({words})'}."]
 
 
 def _placer(tables: list[Table]) -> Callable[[int], str]:
@@ -210,6 +222,24 @@ def _read_label(reader: columns.Reader, cells: pd.Series, task: str) -> Numbers 
     return found
 
 
+def _warn_of_twins(found: list[Numbers | Categories]) -> None:
+    for column in found:
+        if isinstance(column, Categories) and (twins := columns.twins(column)):
+            fix = "set dataset.match_case=false" if plain_name(twins[0]) == plain_name(twins[1]) else "mend the cells"
+            warn(
+                f"Column '{column.name}' has '{twins[0]}' and '{twins[1]}', which are read as two categories. "
+                f"If they are one, {fix}. If not, dataset.match_case=true ends this warning."
+            )
+
+
+def _warn_of_doubtful_class(target: Categories) -> None:
+    if words := [label for label in target.labels if label in table_files.USUALLY_MISSING]:
+        warn(
+            f"Column '{target.name}' has the class '{words[0]}'. If that means no label, set "
+            f"dataset.missing={listed(*words)} and dataset.drop_unlabelled=true."
+        )
+
+
 def _read_inputs(
     reader: columns.Reader, frame: pd.DataFrame, forced: list[str], dropped: list[str]
 ) -> list[Numbers | Categories]:
@@ -226,7 +256,7 @@ def _read_inputs(
             f"or keep this one with dataset.categorical={listed(*forced, first.name)}."
         )
     for each in found:
-        if isinstance(each, Numbers) and _ID_NAME.fullmatch(each.name) and frame[each.name].is_unique:
+        if isinstance(each, Numbers) and columns.ID_NAME.fullmatch(each.name) and frame[each.name].is_unique:
             warn(
                 f"Column '{each.name}' looks like an id, and is read as a number. "
                 f"Leave it out with dataset.drop={listed(*dropped, each.name)}."

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -18,7 +19,8 @@ from runner import values
 from runner.errors import RunnerError
 from runner.experiment.data import text_files
 
-MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+# These stand for no value among numbers. Among words they may be a category, as NA is for North America.
+USUALLY_MISSING = ("NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _SEPARATORS = (",", ";", "\t", "|")
 _MARKS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "point": "."}
 _OTHER_FORMATS = (".xls", ".xlsx", ".ods", ".json", ".jsonl", ".npz", ".npy", ".pkl", ".zip", ".feather")
@@ -36,7 +38,7 @@ class Dialect:
     encoding: str | None
     header: int | None  # the number of its line; 0 if there is none
     footer: int | None  # rows to leave out at the end
-    missing: tuple[str, ...]  # what stands for no value
+    missing: tuple[str, ...]  # what stands for no value in any column
 
 
 class _Record(NamedTuple):
@@ -85,7 +87,7 @@ def read(path: Path, dialect: Dialect, verbatim: set[str]) -> Table:
     if path.suffix.lower() in _OTHER_FORMATS:
         raise RunnerError(f"dataset=table reads CSV, TSV and Parquet, and {path} is none of them. Save it as one.")
     if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-        table = _read_parquet(path, dialect)
+        table = _read_parquet(path, dialect, verbatim)
     else:
         table = _read_text(path, dialect, verbatim)
     counts = collections.Counter(map(plain_name, table.frame.columns))
@@ -98,13 +100,28 @@ def read(path: Path, dialect: Dialect, verbatim: set[str]) -> Table:
     return table
 
 
-def _read_parquet(path: Path, dialect: Dialect) -> Table:
+def _read_parquet(path: Path, dialect: Dialect, verbatim: set[str]) -> Table:
     try:
         frame = pd.read_parquet(path).reset_index(drop=True)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise RunnerError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]} Check the file.") from None
     frame.columns = [str(name).strip() for name in frame.columns]
+    if any(dialect.missing):
+        frame = frame.apply(lambda cells: cells if plain_name(cells.name) in verbatim else _masked(cells, dialect))
     return Table(path, dataclasses.replace(dialect, separator=None), frame.dropna(how="all"))
+
+
+def _masked(cells: pd.Series, dialect: Dialect) -> pd.Series:
+    """Without what stands for no value. As in a CSV, a number is matched by its value, and a word by its spelling."""
+    words = pd.Series(dialect.missing).str.replace(dialect.decimal, ".")
+    numbers = pd.to_numeric(words, errors="coerce").dropna().to_numpy(np.float64)
+    if pd.api.types.is_float_dtype(cells):  # -99.9 is another number in 32 bits than in 64
+        with np.errstate(over="ignore"):
+            return cells.mask(cells.isin(numbers.astype(getattr(cells.dtype, "numpy_dtype", cells.dtype))))
+    if pd.api.types.is_integer_dtype(cells):
+        return cells.mask(cells.isin(numbers))
+    texts = cells.astype(str)
+    return cells.mask(texts.isin(dialect.missing) | pd.to_numeric(texts, errors="coerce").isin(numbers))
 
 
 def _read_text(path: Path, given: Dialect, verbatim: set[str]) -> Table:
@@ -137,34 +154,50 @@ def _read_text(path: Path, given: Dialect, verbatim: set[str]) -> Table:
 
 
 def _parse(path: Path, dialect: Dialect, names: list[str], verbatim: set[str]) -> pd.DataFrame:
-    missing = {number: [""] if plain_name(name) in verbatim else dialect.missing for number, name in enumerate(names)}
+    """Only a first reading shows which columns hold words. Those with gaps are read again, with NA as a word."""
+    usual = (*dialect.missing, *USUALLY_MISSING)
+    missing = {number: ("",) if plain_name(name) in verbatim else usual for number, name in enumerate(names)}
+    frame = _read_cells(path, dialect, len(names), na_values=missing)
+    of_words = [
+        number
+        for number, cells in frame.items()
+        if missing[number] is usual and cells.hasnans and pd.api.types.infer_dtype(cells) == "string"
+    ]
+    filled = frame.dropna(how="all") if frame[0].hasnans else frame
+    if of_words:
+        filled = filled.copy(deep=False)
+        again = _read_cells(path, dialect, len(names), na_values=dialect.missing, usecols=of_words)
+        filled[of_words] = again.loc[filled.index, of_words]
+    return filled
+
+
+def _read_cells(path: Path, dialect: Dialect, width: int, **options: object) -> pd.DataFrame:
     try:
         with text_files.opened(path, dialect.encoding) as file, warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # which says that cells were cut off
             reader = csv.reader(iter(file.readline, ""), delimiter=str(dialect.separator), skipinitialspace=True)
             while reader.line_num < (dialect.header or 0):
                 next(reader)
-            frame = pd.read_csv(
+            return pd.read_csv(
                 file,
                 sep=dialect.separator,
                 decimal=dialect.decimal,
                 thousands=dialect.thousands,
-                names=range(len(names)),
+                names=range(width),
                 index_col=False,
                 skipinitialspace=True,
-                na_values=missing,
                 keep_default_na=False,
                 low_memory=False,  # or the type of a column would be guessed anew for each stretch of the file
+                **options,
             )
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         for record in _data_records(path, dialect):
-            if len(record.cells) > len(names):
+            if len(record.cells) > width:
                 raise RunnerError(
-                    f"{path}, line {record.line}: {len(record.cells)} cells, but {len(names)} columns. Quote "
+                    f"{path}, line {record.line}: {len(record.cells)} cells, but {width} columns. Quote "
                     f"a cell with {dialect.separator!r} in it, or set dataset.separator or dataset.header."
                 ) from None
         raise RunnerError(f"{path} cannot be read as a table: {str(error).strip()}. Look for an open quote.") from None
-    return frame.dropna(how="all") if frame[0].hasnans else frame
 
 
 def _drop_footer(table: Table) -> None:
