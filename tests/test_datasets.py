@@ -1,6 +1,8 @@
 """IDX files on disk, and from a server on loopback."""
 
+import functools
 import gzip
+import hashlib
 import http.server
 import struct
 import threading
@@ -77,8 +79,12 @@ def test_a_bad_file_is_named(cli, damage, phrase):
 
 
 @pytest.fixture
-def mirror():
+def mirror(monkeypatch):
+    """Here the small files are the published MNIST."""
     requests, released = [], threading.Event()
+    published = {f"{name}.gz": gzip.compress(data) for name, data in small_files().items()}
+    digests = tuple(hashlib.sha256(data).hexdigest() for data in published.values())
+    monkeypatch.setattr(idx, "mnist", functools.partial(idx.dataset, idx.MNIST._replace(digests=digests)))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -86,7 +92,7 @@ def mirror():
             _, behaviour, name = self.path.split("/")
             if behaviour == "absent":
                 return self.send_error(404)
-            data = b"<html>Log in first</html>" if behaviour == "portal" else gzip.compress(small_files()[name[:-3]])
+            data = b"<html>Log in first</html>" if behaviour == "portal" else published[name]
             self.send_response(200)
             self.send_header("Content-Length", len(data))
             self.end_headers()
@@ -111,6 +117,13 @@ def test_files_are_downloaded_once(cli, mirror):
     assert sorted(path.name for path in Path("cache/hookrunner/mnist").iterdir()) == sorted(
         f"{n}.gz" for n in idx.NAMES
     )
+
+
+def test_a_readable_file_that_is_not_the_published_one_is_refused(cli, mirror):
+    assert_refused(cli("dataset=fashion_mnist", f"dataset.url={mirror[0]}/good"), "checksum")
+    assert not list(Path("cache/hookrunner/fashion_mnist").iterdir())
+    write("cache/hookrunner/fashion_mnist", small_files(), gzipped=True)
+    assert_refused(cli("dataset=fashion_mnist", f"dataset.url={mirror[0]}/good"), "checksum", "dataset.root=")
 
 
 @pytest.mark.parametrize("behaviour", ["absent", "cut", "stalls", "portal"])

@@ -29,11 +29,34 @@ class Source(NamedTuple):
     url: str
     mean: float
     std: float
+    digests: tuple[str, ...]  # the SHA-256 of each of NAMES, gzipped as it is published
 
 
-MNIST = Source("mnist", "MNIST", "https://ossci-datasets.s3.amazonaws.com/mnist/", 0.1307, 0.3081)
+MNIST = Source(
+    name="mnist",
+    torchvision_folder="MNIST",
+    url="https://ossci-datasets.s3.amazonaws.com/mnist/",
+    mean=0.1307,
+    std=0.3081,
+    digests=(
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    ),
+)
 FASHION_MNIST = Source(
-    "fashion_mnist", "FashionMNIST", "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/", 0.2860, 0.3530
+    name="fashion_mnist",
+    torchvision_folder="FashionMNIST",
+    url="https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    mean=0.2860,
+    std=0.3530,
+    digests=(
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    ),
 )
 NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
@@ -44,11 +67,16 @@ def dataset(source: Source, root: object = None, url: object = None, timeout: ob
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookrunner", source.name)
     folder = cache if root is None else Path(str(root)).expanduser()
     paths = []
-    for name in NAMES:
+    for name, digest in zip(NAMES, source.digests):
         path = _find(folder, source, name)
         if path is None and root is not None:
             raise RunnerError(f"dataset.root has no {name}. {_where_to_put(folder)}")
-        paths.append(path or _download(f"{str(url or source.url).rstrip('/')}/{name}.gz", cache, seconds))
+        if root is None and path == cache / f"{name}.gz" and fingerprints.of_file(path) != digest:
+            raise RunnerError(
+                f"{path} has another checksum than the published file. Delete it to download it again, or use it all "
+                f"the same with dataset.root={cache}."
+            )
+        paths.append(path or _download(f"{str(url or source.url).rstrip('/')}/{name}.gz", digest, cache, seconds))
     splits = []
     for images_path, labels_path in (paths[:2], paths[2:]):
         images, labels = _read(images_path, 3), _read(labels_path, 1).long()
@@ -77,9 +105,9 @@ def _find(folder: Path, source: Source, name: str) -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
-def _read(path: Path, dimensions: int, shown_as: str | None = None) -> Tensor:
+def _read(path: Path, dimensions: int) -> Tensor:
     def bad(problem: str) -> RunnerError:
-        return RunnerError(f"{shown_as or path} {problem}. Replace it with the right file.")
+        return RunnerError(f"{path} {problem}. Replace it with the right file.")
 
     try:
         data = path.read_bytes()
@@ -98,9 +126,9 @@ def _read(path: Path, dimensions: int, shown_as: str | None = None) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=start).view(shape)
 
 
-def _download(url: str, cache: Path, timeout: float) -> Path:
+def _download(url: str, digest: str, cache: Path, timeout: float) -> Path:
     path = cache / url.rpartition("/")[2]
-    with files.replacing(path) as partial:  # only a whole, readable file gets the real name
+    with files.replacing(path) as partial:  # only the published file gets the real name
         try:
             cache.mkdir(parents=True, exist_ok=True)
             with (
@@ -111,9 +139,10 @@ def _download(url: str, cache: Path, timeout: float) -> Path:
                 task = progress.add_task(path.name, total=response.length)
                 while chunk := response.read(2**16):
                     progress.advance(task, file.write(chunk))
-            _read(partial, 3 if "images" in path.name else 1, shown_as="the file")
+            if fingerprints.of_file(partial) != digest:
+                raise RunnerError("what arrived has another checksum than the published file")
         except (OSError, ValueError, http.client.HTTPException, RunnerError) as error:
-            reason = str(getattr(error, "reason", error)).partition(". Replace")[0]
+            reason = getattr(error, "reason", error)
             raise RunnerError(f"Cannot download {url}: {reason}. {_where_to_put(cache)}") from None
     return path
 
