@@ -81,6 +81,35 @@ def test_without_ids_the_same_batch_is_taken():
         assert all(torch.equal(model(torch.zeros(3, 4)), batch) for batch in batches)
 
 
+@pytest.mark.parametrize("then", ["another call", "another step", "an evaluation"])
+def test_one_saved_batch_does_not_stand_for_another(then):
+    model, clean = nn.Linear(4, 4), torch.randn(3, 4)
+    with watched(model, save(".", "output")) as source:
+        wanted = model(clean)
+    with watched(model, change("replace", source.path)) as seen:
+        assert torch.equal(model(torch.zeros(3, 4)), wanted)
+        if then == "another step":
+            seen.session.step()
+        model.train(then != "an evaluation")
+        with pytest.raises(runner.RunnerError, match="saved nothing for step"), torch.set_grad_enabled(model.training):
+            model(torch.ones(3, 4))
+
+
+def test_a_steps_training_batch_and_its_evaluation_batch_are_kept_apart():
+    model, (trained, evaluated) = nn.Identity(), torch.randn(2, 3, 4)
+
+    def both(first, second):
+        with torch.enable_grad():
+            first = model.train()(first)
+        with torch.no_grad():
+            return first, model.eval()(second)
+
+    with watched(model, save(".", "output")) as source:
+        both(trained, evaluated)
+    with watched(model, change("replace", source.path)):
+        torch.testing.assert_close(both(*torch.zeros(2, 3, 4)), (trained, evaluated))
+
+
 def test_patching_the_input_of_another_model_gives_the_clean_result(cli):
     common = [*TINY, "mode=eval", "hooks=none"]
     assert cli(*common, "+hooks.clean={target:'.',kind:output,action:save}").status == 0

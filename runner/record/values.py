@@ -13,13 +13,14 @@ from runner.errors import RunnerError
 from runner.record import picking
 from runner.record.picking import Samples
 from runner.record.taps import Tap, When
-from runner.specs.spec import MEAN, Spec
+from runner.specs.spec import MEAN, PARAMETER_KINDS, Spec
 from runner.trace import scan, stored, tensors
 from runner.trace.ledger import Ledger
 
 OPEN_FILES = 8  # of a run's saved tensors, this many stay in memory
 
 _Where = tuple[str, str, str, str, int]  # target, op, kind, slot, call
+_Saved = dict[tuple[int, int], dict[str, str]]  # a file's name by step and micro, and then by phase
 
 
 class Wanted(NamedTuple):
@@ -114,8 +115,9 @@ class _SavedRun:
         self._path = stored.open_run(path).path
         self._load = functools.lru_cache(OPEN_FILES)(functools.partial(tensors.read, Ledger(self._path)))
         self._by_sample: dict[_Where, dict[tuple[str, int], tuple[str, int]]] = collections.defaultdict(dict)
-        self._by_batch: dict[_Where, dict[tuple[int, int], str]] = collections.defaultdict(dict)
-        columns = ["target", "op", "kind", "slot", "call", "step", "micro", "split", "samples", "saved"]
+        self._by_batch: dict[_Where, _Saved] = collections.defaultdict(dict)
+        self._used_in: dict[str, str] = {}  # for each file that was taken by its step, in which phase
+        columns = ["target", "op", "kind", "slot", "call", "step", "phase", "micro", "split", "samples", "saved"]
         for part in scan.scan(self._path, columns=columns, where=scan.Filter({"action": "save".__eq__})):
             for row in part.filter(part["saved"].is_valid()).to_pylist():
                 self._add(row)
@@ -149,18 +151,24 @@ class _SavedRun:
 
     def _add(self, row: dict[str, Any]) -> None:
         where = (row["target"], row["op"], row["kind"], row["slot"], row["call"])
-        self._by_batch[where][row["step"], row["micro"]] = row["saved"]
+        self._by_batch[where].setdefault((row["step"], row["micro"]), {})[row["phase"]] = row["saved"]
         if row["split"] is not None:
             for place, sample in enumerate(row["samples"]):
                 self._by_sample[where][row["split"], sample] = row["saved"], place
 
-    def _of_same_batch(self, saved: dict[tuple[int, int], str], wanted: Wanted) -> Tensor:
-        """Without ids, that is the only batch that was saved, or else the one of the same step and call."""
-        name = next(iter(saved.values())) if len(saved) == 1 else saved.get((wanted.step, wanted.when.micro))
-        if name is None:
+    def _of_same_batch(self, saved: _Saved, wanted: Wanted) -> Tensor:
+        """Without ids, that is the one of the same step and call. No saved batch stands for two."""
+        phase = wanted.when.phase
+        if wanted.tap.label.kind in PARAMETER_KINDS and len(saved) == 1:  # which belongs to no batch
+            (by_phase,) = saved.values()
+            return self._load(next(iter(by_phase.values())))
+        by_phase = saved.get((wanted.step, wanted.when.micro), {})
+        name = by_phase.get(phase) or next(iter(by_phase.values()), None)  # one run may have had no gradients
+        if name is None or self._used_in.setdefault(name, phase) != phase:
             raise picking.error(
                 wanted.tap,
-                f"{self._path} saved nothing for step {wanted.step}, micro {wanted.when.micro}. "
-                "Run the same batches in the same order, or give both runs ids with session.set_samples.",
+                f"{self._path} saved nothing for step {wanted.step}, micro {wanted.when.micro}, phase {phase}. "
+                "Run the same batches in the same order, or give both runs ids with session.set_samples. "
+                "To use one tensor for every batch, give its file as the value.",
             )
         return self._load(name)
