@@ -31,6 +31,7 @@ trainer:
   accumulate: 1
   clip_norm: null
   precision: fp32
+  validate: false # true cuts a validation split if the data has none, as early stopping, trials and sweepers do
   eval_every: null # in steps; null is after each epoch
   eval_split: null # for mode=eval: test (the default), val or train
   patience: null # stop after this many evaluations with no new best

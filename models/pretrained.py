@@ -28,7 +28,9 @@ def classifier(name: str, num_classes: int, pretrained: bool | str = False, **op
     known = models.list_models(module=models)
     if str(name).lower() not in known:
         raise RunnerError(f"model.name: torchvision has no classifier '{name}'. {suggest(name, known)}")
-    model: nn.Module = models.get_model(name, num_classes=num_classes, **options)
+    # These two warn unless they are told to do what they do anyway.
+    usual = {"init_weights": True} if str(name).lower() in ("googlenet", "inception_v3") else {}
+    model: nn.Module = models.get_model(name, num_classes=num_classes, **usual | options)
     if not pretrained:
         return model
     fresh, model = model, models.get_model(name, weights="DEFAULT" if pretrained is True else pretrained, **options)

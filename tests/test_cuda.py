@@ -316,6 +316,21 @@ def test_resume_is_exact(cli):
     assert_same_run("run", runner.run(options).path)
 
 
+def test_resume_is_exact_with_dropout_inside_an_rnn(cli):
+    Path("recurrent.py").write_text(
+        "import os, torch\nclass Net(torch.nn.LSTM):\n    calls = 0\n"
+        "    def __init__(self):\n        super().__init__(1, 10, 2, dropout=0.5, batch_first=True)\n"
+        "    def forward(self, x):\n        self.calls += 1\n"
+        "        assert self.calls < 6 or os.path.exists('mended')\n"
+        "        return super().forward(x[..., None])[0][:, -1]\n"
+    )
+    options = [*TINY[3:], "model=custom", "model._target_=recurrent.Net", "device=cuda", "trainer.epochs=1"]
+    assert cli(*options, "trainer.checkpoint_every=2", "hydra.run.dir=run").status == 1
+    Path("mended").touch()
+    assert cli("resume", "run").status == 0
+    assert_same_run("run", runner.run(options).path)
+
+
 def test_verify_and_replay(cli):
     assert (
         cli(

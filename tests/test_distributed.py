@@ -188,3 +188,13 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes(cli):
     assert result.out.count("Run finished") == 4  # once for each run, not for each rank
     assert_same_run("ddp", "ddp-whole")
     assert_same_run("fsdp", "fsdp-whole")
+
+
+@pytest.mark.slow
+@STRATEGIES
+def test_frozen_statistics_stay_on_every_rank(strategy):
+    options = users("Net", "optimizer.freeze=[body]", "trainer.epochs=2", f"trainer.strategy={strategy}")
+    result = torchrun("-m", "runner", *options, "hooks=none", "hydra.run.dir=run")
+    assert result.status == 0, result
+    ranks = torch.load(max(Path("run/checkpoints").iterdir()), weights_only=False)["ranks"]
+    assert [each["buffers"]["body.1.running_var"].tolist() for each in ranks] == [[1.0] * 8] * 2

@@ -1,5 +1,7 @@
 """A validation split, early stopping, the weights that are kept, parameter groups, and loading part of a model."""
 
+import copy
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from runner.models.mlp import DeepMLP
 from support import LATEST, TINY, assert_refused, assert_same_run, record, users, users_data
 
 import runner
+from runner.experiment import checkpoints, optimizers
 from runner.experiment.config.compose import compose
 from runner.experiment.data import builtin, datasets
 
@@ -34,7 +37,7 @@ def test_iris_whole_has_stratified_splits_that_their_own_seed_fixes():
     ]
     assert rows(load(*iris, "seed=1").val) == rows(data.val) != rows(load(*iris, "dataset.split_seed=1").val)
     assert rows(load(*iris[:2]).test) == rows(data.test)
-    assert load("dataset=iris").sizes() == {"train": 100, "test": 100}
+    assert load("dataset=iris").sizes() == {"train": 100}
 
 
 def test_validation_is_cut_from_the_training_split_of_any_dataset(cli):
@@ -106,6 +109,87 @@ def test_groups_and_freezing_equal_a_plain_loop():
     assert runner.load_metrics(run.path).lr[0] == 0.1
 
 
+NORMS = """
+import os
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self, fail_at=None):
+        body = [nn.Linear(6, 8), nn.BatchNorm1d(8), nn.BatchNorm1d(8, affine=False), nn.LazyBatchNorm1d()]
+        body += [nn.Unflatten(1, (2, 4)), nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten()]
+        super().__init__(nn.Sequential(*body), nn.BatchNorm1d(8), nn.Linear(8, 10))
+        self.calls, self.fail_at = 0, fail_at
+
+    def forward(self, x):
+        self.calls += self.training
+        if self.calls == self.fail_at and not os.path.exists("mended"):
+            raise ValueError("stop")
+        return super().forward(x)
+"""
+
+
+def norms(*options):
+    Path("norms.py").write_text(NORMS)
+    return [*TINY[3:], "model=custom", "model._target_=norms.Net", "trainer.epochs=2", "hooks=none", *options]
+
+
+def moved(model):
+    means = {name: value for name, value in model.named_buffers() if name.endswith("running_mean")}
+    return [name.removesuffix(".running_mean") for name, value in means.items() if value.any()]
+
+
+@pytest.mark.parametrize(
+    ("frozen", "moving"),
+    [
+        ("['0']", ["1"]),
+        ("['0.2']", ["0.1", "0.3", "0.5", "1"]),
+        ("{type:BatchNorm1d}", ["0.3", "0.5"]),
+        ("['1.weight','1.bias','0.1.bias']", ["0.1", "0.2", "0.3", "0.5"]),
+        ("{target:'0',exclude:'**.running_*'}", ["0.1", "0.2", "0.3", "0.5", "1"]),
+    ],
+)
+def test_a_frozen_norm_layer_keeps_its_statistics_in_any_mode(frozen, moving):
+    model = runner.run(norms(f"optimizer.freeze={frozen}", "probe.samples=[0,1]", "probe.eval=false")).model
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        each.eval().train()(torch.randn(4, 6))
+        assert moved(each) == moving
+
+
+def test_a_frozen_body_computes_as_in_eval_mode_and_resumes(cli):
+    options = norms("optimizer.freeze=['0']", "trainer.checkpoint_every=3", "hooks=param_grads")
+    whole = runner.run(options)
+    x = torch.randn(5, 6)
+    assert torch.equal(whole.model.train()[0](x), whole.model.eval()[0](x))
+    assert cli(*options, "+model.fail_at=11", "hydra.run.dir=run").status == 1
+    Path("mended").touch()
+    assert cli("resume", "run").status == 0
+    assert_same_run("run", whole.path)
+
+
+def test_a_run_that_began_with_moving_statistics_goes_on_with_them(cli, monkeypatch):
+    options = norms("trainer.checkpoint_every=3", "hooks=param_grads")
+    whole = runner.run([*options, "optimizer.freeze={target:'1',exclude:'**.running_*'}"])
+    with monkeypatch.context() as as_in_0_1:
+        as_in_0_1.setattr(optimizers, "_stay_in_eval_mode", torch.nn.Module.train)
+        save = checkpoints.save
+        as_in_0_1.setattr(
+            checkpoints,
+            "save",
+            lambda run, state, name: save(run, {k: state[k] for k in state if "0_1" not in k}, name),
+        )
+        assert cli(*options, "optimizer.freeze=['1']", "+model.fail_at=11", "hydra.run.dir=run").status == 1
+    Path("mended").touch()
+    assert cli("resume", "run").status == 0
+    assert_same_run("run", whole.path)
+
+
+@pytest.mark.slow
+def test_frozen_statistics_are_no_finding():
+    options = ["optimizer.freeze=[body]", "dataset.signal=0.9", "optimizer.lr=0.03", "trainer.steps=200"]
+    run = runner.run(users("Net", *options, "dataset.samples=400", "trainer.batch_size=32", "hooks=health"))
+    assert not {"trained_in_eval_mode", "evaluated_in_train_mode", "batch_norm"} & set(runner.diagnose(run.path).rule)
+
+
 def test_a_group_can_be_named_and_choose_by_type():
     group = "+optimizer.groups.still={type:Linear,exclude:head,lr:0}"
     before, after = (runner.run(users("Net", group, mode)).model for mode in ("mode=backward", "trainer.steps=1"))
@@ -126,8 +210,8 @@ def test_weights_load_under_a_new_head(cli):
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [
-        ("trainer.patience=2", "dataset.val=0.2"),
-        ("trainer.keep=best", "dataset.val=0.2"),
+        ("trainer.patience=2 dataset.samples=4", "fewer than 5 samples"),
+        ("trainer.keep=best dataset.samples=4", "fewer than 5 samples"),
         ("mode=eval trainer.eval_split=val", "dataset.val=0.2"),
         ("dataset.val=1", "share below 1"),
         ("dataset.val=60", "none to train on"),

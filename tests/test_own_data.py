@@ -1,6 +1,8 @@
 """`dataset=images`, `arrays` and `text`, and other libraries' models by name."""
 
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +51,55 @@ def test_images_of_any_size_and_mode_among_stray_files():
     x, y = zip(*data.train.source)
     torch.testing.assert_close(torch.stack(x), ((colours - 0.5) / 0.25)[:, :, None, None].expand(5, 3, 4, 4))
     assert y == (0, 0, 0, 0, 1) and "2 other files: README.txt, a/Thumbs.db" in data.remarks[1]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "dark", "bright", "black", "white"),
+    [
+        ("tif", "float32", 0.25, 0.75, 0, 1),
+        ("tif", "float32", 0.001, 0.004, 0, 0.004),
+        ("tif", "float32", -2, 6, -2, 6),
+        ("tif", "int32", 51, 204, 0, 255),
+        ("tif", "int32", -1000, 3000, -1000, 3000),
+        ("tif", "int32", 100_000, 1_000_000, 0, 2**20 - 1),
+        ("tif", "uint16", 17, 4000, 0, 4095),
+        ("tif", ">u2", 17, 4000, 0, 4095),
+        ("png", "uint16", 100, 1000, 0, 1023),
+        ("png", "uint16", 100, 60_000, 0, 65535),
+    ],
+)
+def test_deep_images_share_one_scale(suffix, dtype, dark, bright, black, white):
+    for name, value in (("a", dark), ("b", bright)):
+        Path("photos", name).mkdir(parents=True)
+        Image.fromarray(np.full((6, 8), value, dtype)).save(f"photos/{name}/0.{suffix}")
+    x, _ = zip(*load(*IMAGES, "dataset.test=0", "dataset.mean=0", "dataset.std=1").train.source)
+    expected = (torch.tensor([dark, bright]) - black) / (white - black)
+    torch.testing.assert_close(torch.stack(x), expected[:, None, None, None].expand(2, 3, 4, 4))
+
+
+def deep_colour_png(value):
+    """Which Pillow cannot write."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, rows = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"\0" + struct.pack(">3H", *[value] * 3)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_images_that_would_be_misread_are_refused(cli):
+    photos()
+    page = Image.new("F", (4, 4), float("nan"))
+    page.save("photos/red/x.tif")
+    assert_refused(cli(*IMAGES), "x.tif", "NaN")
+    Image.new("L", (4, 4)).save("photos/red/x.tif", save_all=True, append_images=[Image.new("L", (4, 4))])
+    assert_refused(cli(*IMAGES), "x.tif", "stack")
+    Path("photos/red/x.tif").unlink()
+    Path("photos/red/x.png").write_bytes(deep_colour_png(4095))
+    assert_refused(cli(*IMAGES), "x.png", "12-bit")
+    Path("photos/red/x.png").write_bytes(deep_colour_png(204 * 257))
+    data = load(*IMAGES, "dataset.test=0", "dataset.mean=0", "dataset.std=1")
+    torch.testing.assert_close(data.train.source[10][0], torch.full((3, 4, 4), 0.8))
 
 
 def test_split_folders_share_the_training_classes():
@@ -183,6 +234,14 @@ def test_a_hugging_face_model_by_name_brings_its_tokenizer(cli):
     assert run.metrics["loss"] < before and "softmax" in set(runner.load(run.path).op)
     assert_refused(cli(*options, "model.name=./absent"), "./absent", "model.name")
 
+    longer = transformers.AutoTokenizer.from_pretrained("tiny")
+    longer.add_tokens(["question"])
+    longer.save_pretrained("tiny")
+    assert runner.run([*options, "mode=eval"]).metrics["loss"] == before
+    Path("book.txt").write_text("to be or not " * 10 + "question")  # as the very last label
+    for loss in ("auto", "model"):
+        assert_refused(cli(*options, f"loss={loss}"), "token id 5", "0 to 4", "dataset.tokenizer")
+
 
 @pytest.mark.slow
 def test_a_pretrained_torchvision_model_gets_a_new_head(cli, monkeypatch):
@@ -197,3 +256,34 @@ def test_a_pretrained_torchvision_model_gets_a_new_head(cli, monkeypatch):
     model = runner.run([*options, "model.name=squeezenet1_1", "model.pretrained=true"]).model
     assert torch.equal(model.features[0].weight, stored["features.0.weight"]) and model.classifier[1].out_channels == 2
     assert_refused(cli(*options, "model.name=resnet19"), "Did you mean 'resnet18'")
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "mean"),
+    [
+        ("model=torchvision model.name=inception_v3", 299, 0.485),
+        ("model=torchvision model.name=efficientnet_b3", 224, 0.485),
+        ("model=torchvision model.name=efficientnet_b3 model.pretrained=true", 300, 0.485),
+        ("model=torchvision model.name=efficientnet_v2_l model.pretrained=true", 480, 0.5),
+        ("model=torchvision model.name=vit_b_16 model.pretrained=IMAGENET1K_SWAG_E2E_V1", 384, 0.485),
+        ("model=custom model._target_=torchvision.models.swin_v2_t +model.weights=DEFAULT", 256, 0.485),
+        ("model=torchvision model.name=efficientnet_v2_l model.pretrained=true dataset.size=9 dataset.mean=0", 9, 0),
+    ],
+)
+def test_images_get_the_size_and_mean_that_the_weights_learned_on(model, size, mean):
+    photos()
+    learned = load("dataset=images", "dataset.path=photos", *model.split()).preprocessing
+    assert (learned["size"], learned["mean"][0]) == ([size, size], mean)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "weights"), [("inception_v3", [1, 0.4]), ("googlenet", [1, 0.3, 0.3])])
+def test_auxiliary_heads_are_trained(name, weights):
+    photos(count=1)
+    options = ["model=torchvision", f"model.name={name}", "dataset=images", "dataset.path=photos", "dataset.test=0"]
+    spec = "+hooks.scores={target:'.',kind:output,action:save}"
+    run = runner.run([*options, "mode=backward", "device=cpu", "hooks=none", spec])
+    outputs = [runner.load_tensor(run.path, row) for _, row in runner.load(run.path).iterrows()]
+    losses = [F.cross_entropy(output, torch.tensor([0, 1])).item() for output in outputs]
+    assert run.metrics["loss"] == pytest.approx(np.dot(weights, losses))
+    assert all(parameter.grad is not None for parameter in run.model.parameters())

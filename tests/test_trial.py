@@ -44,12 +44,12 @@ def test_a_trial_is_the_paired_t_interval_of_separate_runs(cli):
     assert before == {path: path.read_bytes() for path in original.rglob("*") if path.is_file()}
 
     without, with_it = (
-        [runner.run([*SLOW, *more, f"seed={seed}"]).metrics["loss"] for seed in (4, 5, 6)]
+        [runner.run([*SLOW, *more, "dataset.val=12", f"seed={seed}"]).metrics["val_loss"] for seed in (4, 5, 6)]
         for more in ([], ["optimizer.lr=0.03"])
     )
     assert [tuple(pair.values()) for pair in result["pairs"]] == list(zip((4, 5, 6), without, with_it))
     assert result["interval"] == pytest.approx(list(stats.ttest_rel(with_it, without).confidence_interval()))
-    assert (result["metric"], result["verdict"]) == ("loss", "better")
+    assert (result["metric"], result["verdict"]) == ("val_loss", "better")
     curves = runner.load_metrics(result["path"])
     assert set(zip(curves["arm"], curves["seed"])) == {
         (arm, seed) for arm in ("baseline", "optimizer.lr=0.03") for seed in (4, 5, 6)
@@ -61,7 +61,7 @@ def test_a_change_that_does_nothing_has_no_clear_effect(cli):
     runner.run(SLOW)
     result = cli("trial", "trainer.clip_norm=1e9", "--seeds", 2)
     assert result.status == 0
-    assert "No clear effect: accuracy" in result.out
+    assert "No clear effect: val_accuracy" in result.out
 
 
 @pytest.mark.parametrize(
@@ -100,20 +100,20 @@ def test_an_arm_that_goes_nonfinite_is_a_result(cli, stopping):
 
 @pytest.mark.slow
 def test_hooks_that_change_training_stay_in_both_arms(cli):
-    original = runner.run([*SLOW, "hooks=[health,freeze]", "objective=loss"])
+    original = runner.run([*SLOW, "hooks=[health,freeze]", "objective=loss", "dataset.val=12"])
     result = cli("trial", "optimizer.lr=0.03", "--seeds", 2, "--json").json()
-    assert result["pairs"][0] == {"seed": 0, "baseline": original.metrics["loss"], "changed": original.metrics["loss"]}
+    assert result["pairs"][0] == {"seed": 0, **dict.fromkeys(["baseline", "changed"], original.metrics["val_loss"])}
     assert set(runner.load(result["path"])["hook"]) == {"freeze"}
 
 
 @pytest.mark.slow
 def test_a_distributed_config_is_rerun_on_one_rank(cli):
-    original = runner.run([*SLOW, "objective=loss"])
+    original = runner.run([*SLOW, "objective=loss", "dataset.val=12"])
     stored = record()
     stored["config"]["trainer"]["strategy"] = "ddp"
     (LATEST / "run.json").write_text(json.dumps(stored))
     result = cli("trial", "optimizer.lr=0.03", "--seeds", 2, "--json").json()
-    assert result["pairs"][0]["baseline"] == original.metrics["loss"]
+    assert result["pairs"][0]["baseline"] == original.metrics["val_loss"]
     assert "one rank" in result["notes"][0]
 
 
@@ -189,7 +189,7 @@ def test_try_searches_the_rate_and_then_measures_the_best_on_other_seeds(cli):
     runner.run([*SLOW, "hooks=health", "optimizer=sgd", "optimizer.lr=1e6"])
     (trial,) = cli("diagnose", "--try", "--seeds", 2, "--json").json()["trials"]
     (search,) = Path("outputs").glob("*/*-search")
-    tried = {run.swept["arm"]: run.metrics["accuracy"] for run in stored.open_runs(search)}
+    tried = {run.swept["arm"]: run.metrics["val_accuracy"] for run in stored.open_runs(search)}
     assert len(tried) == 3 and {run.swept["seed"] for run in stored.open_runs(search)} == {2}
     assert tried[trial["overrides"][0]] == max(tried.values())
     assert [pair["seed"] for pair in trial["pairs"]] == [0, 1]

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 
@@ -49,3 +49,16 @@ def graph_of(tensors: list[Tensor]) -> set[Node]:
             found.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return found
+
+
+def has_cudnn_dropout(model: nn.Module, device: torch.device) -> bool:
+    return device.type == "cuda" and any(isinstance(each, nn.RNNBase) and each.dropout for each in model.modules())
+
+
+def reseed_cudnn_dropout(device: torch.device) -> None:
+    """The dropout inside cuDNN's RNNs has a random state of its own, which no checkpoint can hold.
+
+    torch draws it anew from the GPU's stream after that stream's state has been set, as `resume` and `replay` must.
+    So every step begins by setting it, and a step is the same whether or not one of them came before.
+    """
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from runner.errors import RunnerError, warn
-from runner.experiment import checkpoints
+from runner.experiment import checkpoints, optimizers
 from runner.experiment.checkpoints import State
 from runner.experiment.data.splits import Batch, Split
 from runner.experiment.objective import Best, objective
@@ -80,6 +80,7 @@ class Loop:
         self._batches_done = 0  # in this epoch
         self._epoch_scores = Scores()
         self._best = Best()
+        self._began_in_0_1 = False
         self._checkpointed = time.monotonic()
 
     def run(self) -> None:
@@ -90,7 +91,9 @@ class Loop:
             if trainer.settings.probe_eval is None and trainer.settings.starts_trained:
                 _warn_of_training_mode(before, trainer.local_state())
         elif trainer.settings.mode == "eval":
-            self._evaluate(trainer.data.named(self._options.eval_split), step_per_batch=True)
+            split = trainer.evaluated_split()
+            is_named = split.name == "train" or (split.name == "val" and self._options.validate)
+            self._evaluate(split, f"{split.name}_" if is_named else "", step_per_batch=True)
             self._session.end_step()
         else:
             probe = None if trainer.settings.probe_samples is None else trainer.probe_batch()  # fail now, if at all
@@ -102,6 +105,12 @@ class Loop:
 
     def restore(self, state: State) -> None:
         self._trainer.restore(state)
+        self._began_in_0_1 = state.get("began_in_0_1", True)
+        if (
+            self._began_in_0_1
+        ):  # a run must go on as it began, and version 0.1 neither held statistics nor trained these
+            optimizers.release_statistics(self._trainer.model)
+            self._trainer.task.trains_auxiliary_heads = False
         self._epoch, self._batches_done, self.metrics = state["epoch"], state["batches_done"], state["metrics"]
         self._epoch_scores = Scores(*state["epoch_scores"])
         self._best = Best(*state.get("best", ()))
@@ -205,10 +214,13 @@ class Loop:
             self._evaluate(data.test, "test_")
 
     def _say_what_was_chosen(self, report: Report) -> None:
+        if self._best.step is None:
+            return
+        name = objective(self._trainer.settings.config, self.metrics).name
         if self._is_out_of_patience():
-            report.say(f"Stopped early: {self._options.patience} evaluations in a row were no better than the best.")
-        if self._options.keep == "best" and self._best.step is not None:
-            report.say(f"Kept the best weights, those after {self._best.step + 1} steps.")
+            report.say(f"Stopped early: {self._options.patience} evaluations in a row gave no better {name}.")
+        if self._options.keep == "best":
+            report.say(f"Kept the best weights by {name}, those after {self._best.step + 1} steps.")
 
     def _evaluate(self, split: Split, prefix: str = "", step_per_batch: bool = False) -> None:
         """During training, the whole pass belongs to the step that it follows."""
@@ -269,6 +281,7 @@ class Loop:
             "batches_done": self._batches_done,
             "epoch_scores": tuple(self._epoch_scores),
             "best": tuple(self._best),
+            "began_in_0_1": self._began_in_0_1,
             "metrics": self.metrics,
         }
         self._save(state, checkpoints.step_name(self._session.step_number))

@@ -1,11 +1,12 @@
 """The optimizer with its groups and frozen parameters, and the scheduler."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
@@ -17,6 +18,7 @@ from runner.values import Config
 
 OWN_KEYS = ("groups", "freeze")  # of the `optimizer` section; the others go to the optimizer's class
 _SELECTORS = ("target", "type", "exclude")
+_STATISTICS = ("running_", "moving_")  # how the names of a norm layer's buffers begin
 
 
 class _Group(NamedTuple):
@@ -25,17 +27,48 @@ class _Group(NamedTuple):
     options: Config
 
 
+class _Selected(NamedTuple):
+    """The ids of tensors."""
+
+    members: set[int]
+    excluded: set[int]
+
+
 def freeze(section: Config, model: nn.Module) -> None:
-    """`optimizer.freeze` holds patterns, or the `target`, `type` and `exclude` of a group."""
+    """`optimizer.freeze` holds patterns, or the `target`, `type` and `exclude` of a group.
+
+    A norm layer stays in eval mode if its running statistics are chosen, or else all its parameters.
+    """
     chosen = section.get("freeze")
     if chosen is None or chosen == []:
         return
     selector = chosen if isinstance(chosen, dict) else {"target": chosen}
     values.known_keys(selector, "optimizer.freeze.", _SELECTORS)
-    members = _select(selector, model, "optimizer.freeze")
+    buffers = model.named_buffers(remove_duplicate=False)
+    statistics = {name: each for name, each in buffers if name.rpartition(".")[2].startswith(_STATISTICS)}
+    members, excluded = _select(selector, model, "optimizer.freeze", statistics)
     for parameter in model.parameters():
         if id(parameter) in members:
             parameter.requires_grad = False
+    for name, statistic in statistics.items():
+        layer = model.get_submodule(name.rpartition(".")[0])
+        own = {id(each) for each in layer.parameters(recurse=False)}
+        if id(statistic) in members or (own and own <= members and id(statistic) not in excluded):
+            vars(layer)["train"] = functools.partial(_stay_in_eval_mode, layer)  # which survives a copy and a pickle
+
+
+def release_statistics(model: nn.Module) -> None:
+    """Let the running statistics that `freeze` holds move again."""
+    for layer in model.modules():
+        if getattr(vars(layer).get("train"), "func", None) is _stay_in_eval_mode:
+            del layer.train
+            layer.training = True
+
+
+def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
+    type(layer).train(layer, mode)
+    layer.training = False
+    return layer
 
 
 def optimizer(section: Config, model: nn.Module, loss: nn.Module) -> Optimizer:
@@ -112,7 +145,7 @@ def _groups(given: object, model: nn.Module) -> list[_Group]:
         if not isinstance(entry, dict) or not ("target" in entry or "type" in entry):
             raise RunnerError(f"{key} needs a target and settings, as in {{target: '**.bias', weight_decay: 0}}.")
         options = {field: as_number(value) for field, value in entry.items() if field not in _SELECTORS}
-        groups.append(_Group(key, _select(entry, model, key), options))
+        groups.append(_Group(key, _select(entry, model, key, {}).members, options))
     return groups
 
 
@@ -129,9 +162,9 @@ def _merged(groups: list[_Group], parameters: list[nn.Parameter]) -> list[Config
     return merged
 
 
-def _select(selector: Config, model: nn.Module, key: str) -> set[int]:
-    """The ids of the parameters that a `target`, a `type` and an `exclude` choose together."""
-    named = dict(model.named_parameters(remove_duplicate=False))
+def _select(selector: Config, model: nn.Module, key: str, buffers: Mapping[str, Tensor]) -> _Selected:
+    """What a `target`, a `type` and an `exclude` choose together, of the parameters and these buffers."""
+    named = {**dict(model.named_parameters(remove_duplicate=False)), **buffers}
     chosen = selection.matching(selector.get("target", "**"), named, key)
     if selector.get("type") is not None:
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -141,8 +174,8 @@ def _select(selector: Config, model: nn.Module, key: str) -> set[int]:
         if unknown := sorted(wanted - known.keys()):
             raise RunnerError(f"{key}: the model has no layer of type '{unknown[0]}'. {suggest(unknown[0], known)}")
         chosen = {name for name in chosen if wanted.intersection(classes[name.rpartition(".")[0]])}
-    excluded = selection.matching(selector.get("exclude"), named, f"{key}.exclude")
-    members = {id(named[name]) for name in chosen} - {id(named[name]) for name in excluded}
+    excluded = {id(named[name]) for name in selection.matching(selector.get("exclude"), named, f"{key}.exclude")}
+    members = {id(named[name]) for name in chosen} - excluded
     if not members:
         raise RunnerError(f"{key} chooses no parameter. `python -m runner targets` lists them.")
-    return members
+    return _Selected(members, excluded)

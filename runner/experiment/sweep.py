@@ -30,7 +30,7 @@ from runner.experiment.config import settings, source
 from runner.experiment.config.compose import Loader, mask, resolve, resolving
 from runner.experiment.config.place import Place
 from runner.experiment.loop import Report
-from runner.experiment.objective import objective
+from runner.experiment.objective import for_choosing, objective
 from runner.experiment.run import execute
 from runner.masking import masks
 from runner.trace import files, folder, stored
@@ -162,6 +162,7 @@ class _Sweep:
         lines = self._hydra_overrides + self._task_overrides
         self._master = self._loader.load_configuration(source.PRIMARY, lines, RunMode.MULTIRUN)
         self._context = HydraContext(config_loader=self._loader, callbacks=Callbacks(self._master))
+        self._searches = not str(self._master.hydra.sweeper.get("_target_")).endswith(".BasicSweeper")
 
     def ask_sweeper(self) -> None:
         with resolving(self._master):
@@ -174,6 +175,12 @@ class _Sweep:
         mask(self._master)
         sweeper.sweep(arguments=self._task_overrides)
         self._context.callbacks.on_multirun_end(config=self._master, config_name=source.PRIMARY)
+        if self._searches and self._report:
+            found = stored.open_folder(self._folder.path)
+            assert isinstance(found, stored.Sweep)
+            finished = [job.run for job in found.jobs if job.run and job.run.status == "finished"]
+            if names := sorted({objective(run.config, run.metrics).name for run in finished}):
+                self._report.say(f"The sweeper chose by {' and '.join(names)}.")
 
     def run_again(self, plans: list[Plan]) -> None:
         with resolving(self._master):
@@ -239,6 +246,8 @@ class _Sweep:
                 plan.name = masks.masked(os.path.normpath(str(cfg.hydra.sweep.subdir)))
             plan.config, place = resolve(cfg, str(self._folder.path / plan.name))
             plan.chdir, plan.env = place.chdir, place.env
+            if self._searches or plan.config.get("objective"):  # a plain grid chooses nothing
+                plan.config = for_choosing(plan.config)
             settings.check(plan.config)
         except RunnerError as error:
             plan.error = str(error)

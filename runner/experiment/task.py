@@ -17,6 +17,9 @@ from runner.torch_compat import nest
 from runner.values import Config
 
 IGNORED = -100  # torch's label for a position that does not count
+# The fields in which torchvision's Inception v3 and GoogLeNet return auxiliary predictions, with their loss's weight.
+_AUXILIARY_WEIGHTS = {"aux_logits": 0.4, "aux_logits1": 0.3, "aux_logits2": 0.3}
+_AUXILIARY_SEGMENTATION_WEIGHT = 0.5
 
 
 class Inputs(NamedTuple):
@@ -32,6 +35,7 @@ class Task:
         section = dict(section)
         self.name = values.choice(section.pop("name", "custom"), "loss", ["auto", "model", "custom", *LOSSES])
         self._classes = classes
+        self.trains_auxiliary_heads = True
         self._parameters = inspect.signature(model.forward).parameters
         self._log_probs = getattr(model, "log_probs", False) is True
         self._custom = _custom_loss(section) if self.name == "custom" else None
@@ -91,6 +95,8 @@ class Task:
             raise RunnerError(f"loss={self.name} needs labels, and the batch has none. Use loss=sum or loss=model.")
         else:
             loss = LOSSES[self.name](prediction_in(output), label, self._classes)
+            for weight, prediction in _auxiliary_predictions(output) if self.trains_auxiliary_heads else []:
+                loss = loss + weight * LOSSES[self.name](prediction, label, self._classes)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise RunnerError(f"{self.title} must give one number, as a tensor. Reduce it, as with .mean().")
         return loss, self._hits(output, label)
@@ -147,6 +153,20 @@ def prediction_in(output: object) -> Tensor:
     if not found:
         raise RunnerError(f"The model returned {type(output).__name__}, with no tensor in it. Return its prediction.")
     return found[0][1]
+
+
+def _auxiliary_predictions(output: object) -> list[tuple[float, Tensor]]:
+    """They serve training alone, so an evaluation, which has no gradients, gets none."""
+    weights = _AUXILIARY_WEIGHTS
+    if isinstance(output, Mapping) and list(output) == ["out", "aux"]:
+        weights = {"aux": _AUXILIARY_SEGMENTATION_WEIGHT}
+    return [
+        (weight, found)
+        for name, weight in weights.items()
+        if isinstance(found := _field(output, name), Tensor)
+        and found.requires_grad
+        and found.shape == prediction_in(output).shape
+    ]
 
 
 def _own_loss(output: object) -> object:

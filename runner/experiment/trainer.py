@@ -16,8 +16,9 @@ from runner.errors import RunnerError
 from runner.experiment import blame, build, checkpoints, determinism, optimizers, parallel, random_state, weights
 from runner.experiment.checkpoints import State
 from runner.experiment.config.settings import PRECISIONS, Settings
-from runner.experiment.data import datasets
-from runner.experiment.data.splits import Batch, Share
+from runner.experiment.data import datasets, tokens
+from runner.experiment.data.splits import Batch, Share, Split
+from runner.experiment.objective import key_that_needs_validation
 from runner.experiment.task import Task
 from runner.hooks import compiled
 from runner.hooks.session import Session
@@ -64,6 +65,7 @@ class Trainer:
         arguments = build.model_arguments(config, self.data)
         random_state.seed(settings.seed)  # the weights are those of `manual_seed(seed); Model()`
         self.model = build.model(arguments, config["init"])
+        classes = tokens.classes_in_use(self.data, self.model, arguments)
         self.weights_file: Path | None = None
         if settings.weights:
             file = weights.locate(settings.weights)
@@ -73,7 +75,8 @@ class Trainer:
                 weights.warn_of_other_encoding(settings.weights, self.data.preprocessing)
         optimizers.freeze(config["optimizer"], self.model)
         self.model.to(device).train(not (settings.mode == "backward" and settings.probe_eval))
-        self.task = Task(config["loss"], self.model, self.data.classes, device)
+        self._has_cudnn_dropout = determinism.has_cudnn_dropout(self.model, device)
+        self.task = Task(config["loss"], self.model, classes, device)
         if self.task.learned and options.strategy != "single":
             raise RunnerError(
                 "The loss has parameters, which ranks would not share. Move it into the model: loss=model."
@@ -122,6 +125,13 @@ class Trainer:
             return self.data.train.take(self.settings.probe_samples, self.share)
         return next(self.data.train.batches(self.settings.trainer.batch_size, self.share))
 
+    def evaluated_split(self) -> Split:
+        """What `mode=eval` reads. A run that will be compared with others leaves the test split alone."""
+        data, options = self.data, self.settings.trainer
+        if options.eval_split:
+            return data.named(options.eval_split)
+        return (None if options.validate else data.test) or data.val or data.train
+
     def on_device(self, data: T) -> T:
         moved: T = nest.replaced(data, {slot: tensor.to(self.device) for slot, tensor in nest.tensors(data)})
         return moved
@@ -154,6 +164,8 @@ class Trainer:
 
     def backward(self, batches: list[Batch], input_gradients: bool = False) -> Scores:
         """Leaves in `.grad` the gradient of the loss over all these samples, on all ranks, unscaled."""
+        if self._has_cudnn_dropout:
+            determinism.reseed_cudnn_dropout(self.device)
         self.model.zero_grad()
         self.task.learned.zero_grad()
         scores, total = Scores(), self._total_count(batches)
@@ -256,21 +268,17 @@ class Trainer:
     def _expected_steps(self) -> int | None:
         options = self.settings.trainer
         if self.settings.mode == "eval":
-            return self.data.named(options.eval_split).batch_count(options.batch_size)
+            return self.evaluated_split().batch_count(options.batch_size)
         return self.total_steps() if self.settings.mode == "train" else 1
 
     def _check_splits(self) -> None:
-        options = self.settings.trainer
         if self.settings.mode == "eval":
-            self.data.named(options.eval_split)
-        choosing = {
-            "trainer.patience": options.patience,
-            "trainer.keep=best": options.keep == "best",
-            "objective": str(self.settings.config.get("objective")).startswith("val_"),
-        }
-        for key, is_set in choosing.items():
-            if is_set and self.settings.mode == "train" and self.data.val is None:
-                raise RunnerError(f"{key} chooses on a validation split, and this run has none. Add dataset.val=0.2.")
+            self.evaluated_split()
+        key = key_that_needs_validation(self.settings.config)
+        if key and self.settings.mode == "train" and self.data.val is None:
+            cause = "a stream" if self.data.train.is_stream else f"fewer than {datasets.FEWEST_TO_CUT} samples"
+            fix = "Give one: +dataset.val._target_=my.Data" if self.data.train.is_stream else "Give more data."
+            raise RunnerError(f"{key} chooses on a validation split, and none can be cut from {cause}. {fix}")
 
     def _parameters(self) -> list[nn.Parameter]:
         """The model's, and those of a loss that learns."""

@@ -10,7 +10,7 @@ from runner.experiment import parallel
 from runner.experiment.config import compose, settings
 from runner.experiment.config.place import Place
 from runner.experiment.data import datasets, fingerprints
-from runner.experiment.objective import objective
+from runner.experiment.objective import for_choosing, objective
 from runner.experiment.run import config_of, execute
 from runner.experiment.trainer import Trainer
 from runner.fixes import Fix
@@ -26,13 +26,14 @@ class ConfigSubject:
         if parallel.world_size() > 1:
             raise RunnerError("A trial cannot run under torchrun. Start it as one process.")
         self.run = run
-        self._baseline = _on_one_rank(config_of(run))
+        self._baseline = for_choosing(_without_probe(_on_one_rank(config_of(run))))
         self.first_seed = settings.check(self._baseline).seed
         self._configs: dict[Fix, Config] = {}
         self._place = Place.read(run.record, run.path)
 
     def plan(self, fix: Fix, seed: int) -> dict[str, object]:
-        overrides = [*self.run.record["overrides"], *fix.overrides, f"seed={seed}"]
+        validating = ["trainer.validate=true"] if self._baseline["trainer"].get("validate") else []
+        overrides = [*self.run.record["overrides"], *validating, *fix.overrides, f"seed={seed}"]
         return {"overrides": overrides, "config": self._config(fix) | {"seed": seed}}
 
     def rerun(self, fix: Fix, seed: int, path: Path, is_first: bool) -> None:
@@ -54,14 +55,28 @@ class ConfigSubject:
         new_hooks = {name for name, spec in changed["hooks"].items() if spec != baseline["hooks"].get(name)}
         silent = [note for run in finished for note in run.never_fired if note.hook in new_hooks]
         notes = [f"The hook '{note.hook}' never fired on {note.target}: {note.reason}." for note in silent[:1]]
-        by_loss = self.score(fix, finished).name.endswith("loss")
-        if by_loss and any(baseline[key] != changed[key] for key in ("loss", "dataset")):
+        metric = self.score(fix, finished).name
+        if metric.endswith("loss") and any(baseline[key] != changed[key] for key in ("loss", "dataset")):
             notes.append("The arms differ in their loss or their data, so their losses may not be comparable.")
         if (mode := changed["mode"]) != "train":
             notes.append(f"With mode={mode} nothing is trained. To see the effect on training, use mode=train.")
         if self.run.config["trainer"].get("strategy") != "single":
             notes.append("The run was distributed. Both arms ran on one rank, with the same batch size.")
+        if finished:
+            notes.append(self._where_compared(metric, finished[0]))
         return notes
+
+    def _where_compared(self, metric: str, arm: stored.Run) -> str:
+        if metric.startswith("val_"):
+            if "val" in self.run.record.get("splits", {}) or self.run.config["dataset"].get("val"):
+                return "The arms are compared on the validation split."
+            size = arm.record["splits"]["val"]
+            return f"The arms are compared on a validation split: {size} training samples that neither trained on."
+        if metric.startswith("train_") or arm.config["mode"] != "eval":
+            has_none = arm.config["trainer"].get("validate") and "val" not in arm.record["splits"]
+            reason = ", since there is no validation split. Give one as dataset.val" if has_none else ""
+            return f"The arms are compared on training samples{reason}."
+        return f"The arms are compared on the {arm.config['trainer']['eval_split']} split, as trainer.eval_split asks."
 
     def _config(self, fix: Fix) -> Config:
         if fix not in self._configs:
@@ -91,6 +106,11 @@ def _on_one_rank(config: Config) -> Config:
     """trainer.batch_size counts the samples of all ranks together, so one rank takes the same steps."""
     trainer = config.get("trainer")
     return config | {"trainer": trainer | {"strategy": "single"}} if isinstance(trainer, dict) else config
+
+
+def _without_probe(config: Config) -> Config:
+    """A pass after training changes no score, and its samples may now be beyond the training split."""
+    return config | {"probe": {"samples": None}} if config.get("mode") == "train" else config
 
 
 def _without_watchers(config: Config, baseline: Config) -> Config:

@@ -31,6 +31,7 @@ class TrainerSettings:
     stop_on_nonfinite: bool
     compile: str | None  # the backend
     strategy: str
+    validate: bool
     eval_every: int | None
     eval_split: str | None
     patience: int | None
@@ -127,6 +128,7 @@ def _trainer(section: Config) -> TrainerSettings:
         stop_on_nonfinite=values.flag(section.get("stop_on_nonfinite"), "trainer.stop_on_nonfinite"),
         compile=_backend(section.get("compile") or False, "trainer.compile"),
         strategy=values.choice(section.get("strategy"), "trainer.strategy", ("single", "ddp", "fsdp")),
+        validate=values.flag(section.get("validate", False), "trainer.validate"),
         eval_every=count("eval_every"),
         eval_split=None if split is None else values.choice(split, "trainer.eval_split", ("train", "val", "test")),
         patience=count("patience"),

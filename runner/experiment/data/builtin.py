@@ -36,7 +36,7 @@ def digits(wrong_labels: object = 0) -> Sources:
 
 
 def iris(holdout: Holdout, classes: object = 2) -> Sources:
-    """Two species, evaluated on the rows that they train on; or all three, with a test split."""
+    """Two species, with every row for training; or all three, with a test split."""
     from sklearn.datasets import load_iris
 
     species = values.integer(classes, "dataset.classes", 2, 3)
@@ -46,7 +46,7 @@ def iris(holdout: Holdout, classes: object = 2) -> Sources:
     if species == 3:
         holdout = dataclasses.replace(holdout, test=IRIS_TEST_SHARE)
     found = sources.divided(rows, holdout.rows(int(chosen.sum()), bundled.target[chosen]))
-    return found._replace(test=found.test or rows, classes=species)
+    return found._replace(classes=species)
 
 
 def synthetic(
@@ -115,7 +115,7 @@ def literal(inputs: object = None, labels: object = None, classes: object = None
         )
     if classes is None and label is not None and not label.is_floating_point():
         classes = int(label.max()) + 1
-    return Sources(rows, rows, None if classes is None else values.integer(classes, "dataset.classes", 1))
+    return Sources(rows, None, None if classes is None else values.integer(classes, "dataset.classes", 1))
 
 
 def _literal_tensor(value: object, key: str) -> Tensor:

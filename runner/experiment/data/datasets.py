@@ -2,27 +2,36 @@
 
 The function's arguments are the section's keys. If it has an argument `holdout`, it cuts its own validation split,
 as it must if it learns anything from the training samples. Otherwise that split is cut here.
+
+So is the one for a run that chooses and was given none. That cut leaves the encoding as the dataset learned it, so
+the run's weights fit the same dataset in a run that chooses nothing.
 """
 
 import dataclasses
 import inspect
+import itertools
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from torch.utils.data import IterableDataset, TensorDataset
+import torch
+from torch.utils.data import TensorDataset
 
 from runner import values
-from runner.errors import RunnerError
+from runner.errors import RunnerError, warn
 from runner.experiment.config.construct import construct
-from runner.experiment.data import builtin, sources
+from runner.experiment.data import builtin, sources, torchvision_inputs
 from runner.experiment.data.fingerprints import Fingerprint
 from runner.experiment.data.sources import Holdout, Sources
 from runner.experiment.data.splits import Samples, Share, Split
+from runner.experiment.objective import wants_validation
 from runner.specs.functions import resolve_function
+from runner.torch_compat import nest
 from runner.values import Config
 
 HOLDOUT_KEYS = ("val", "split_seed")  # every dataset takes these
+FEWEST_TO_CUT = 5  # of fewer training samples, a fifth is not even one
 _SCAN_BATCH = 256
+_COMPARED = 32  # samples by which a held-out split is recognised as the training data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +45,12 @@ class Data:
     remarks: tuple[str, ...]
     preprocessing: Mapping[str, object]
 
-    def named(self, name: str | None) -> Split:
-        """The split that `mode=eval` asks for. By default the test split, or failing that the validation split."""
-        splits = {"train": self.train, "val": self.val, "test": self.test, None: self.test or self.val}
-        if split := splits[name]:
+    def named(self, name: str) -> Split:
+        """The split that `mode=eval` asks for."""
+        if split := {"train": self.train, "val": self.val, "test": self.test}[name]:
             return split
         fix = "Add dataset.val=0.2" if name == "val" else "Set dataset.test, or trainer.eval_split=train"
-        raise RunnerError(f"mode=eval needs a {name or 'test'} split, and this dataset has none. {fix}.")
+        raise RunnerError(f"mode=eval needs a {name} split, and this dataset has none. {fix}.")
 
     def sizes(self) -> dict[str, int | None]:
         return {split.name: split.size for split in (self.train, self.val, self.test) if split}
@@ -87,6 +95,9 @@ def load(config: Config) -> Data:
         found = found._replace(val=construct(own_val, "dataset.val"))
     elif holdout.val and "holdout" not in parameters:
         found = _with_validation(found, holdout, config["loader"])
+    found = _without_repeats(found, config["loader"])
+    if found.val is None and wants_validation(config):
+        found = _with_a_fifth_for_validation(found, holdout.seed, config["loader"])
 
     def held_out(split_name: str, source: Samples) -> Split | None:
         if source is None:
@@ -137,10 +148,12 @@ def _fitted_to_model(name: str, section: Config, model: Config) -> Config:
         form = "numbers"
     automatic: dict[str, Config] = {
         "synthetic": {"task": "tokens" if is_hf or "vocab_size" in str(model) else "classification"},
-        "images": {"size": 224 if is_torchvision else 64},
+        "images": {"size": model.get("image_size", 224) if is_torchvision else 64},
         "arrays": {"form": form},
         "text": {"tokenizer": model.get("name") if is_hf else None},
     }
+    if name == "images" and (is_torchvision or maker.startswith("torchvision.models.")):
+        section = section | torchvision_inputs.keys_for(section, model)
     return section | {
         key: value for key, value in automatic.get(name, {}).items() if section.get(key, "auto") == "auto"
     }
@@ -148,18 +161,58 @@ def _fitted_to_model(name: str, section: Config, model: Config) -> Config:
 
 def _with_validation(found: Sources, holdout: Holdout, loader: Config) -> Sources:
     train = Split("train", found.train, loader)
-    if isinstance(found.train, IterableDataset) or train.size is None:
+    if train.is_stream or train.size is None:
         raise RunnerError(
             "A share cannot be cut from a stream. Give a dataset of its own: +dataset.val._target_=my.Data"
         )
     labels = sources.class_labels(_labels(train))
     if labels is not None and len(labels) != train.size:
         labels = None
-    cut = sources.divided(found.train, holdout.rows(train.size, labels))
+    rows = holdout.last_rows(train.size) if found.is_ordered else holdout.rows(train.size, labels)
+    cut = sources.divided(found.train, rows)
+    if found.unaugmented is not None:
+        cut = cut._replace(val=sources.divided(found.unaugmented, rows).val)
     classes = found.classes
     if classes is None and labels is not None:
         classes = len(found.train.classes) if hasattr(found.train, "classes") else int(labels.max()) + 1
     return found._replace(train=cut.train, val=cut.val, classes=classes)
+
+
+def _with_a_fifth_for_validation(found: Sources, seed: int, loader: Config) -> Sources:
+    """A stream stays whole, since it may give other samples, or another order, each time."""
+    train = Split("train", found.train, loader)
+    if train.is_stream or train.size is None or train.size < FEWEST_TO_CUT:
+        return found
+    kept = 2 * (2 * train.size // 5)  # even, so that no batch is left with one sample, which BatchNorm refuses
+    remark = f"To choose on, {train.size - kept:,} of the {train.size:,} training samples are held out for validation."
+    found = _with_validation(found, Holdout(val=train.size - kept, seed=seed), loader)
+    return found._replace(remarks=(*found.remarks, remark))
+
+
+def _without_repeats(found: Sources, loader: Config) -> Sources:
+    """Leave out a held-out split that is the training data again, as when one file is given for both."""
+    train = Split("train", found.train, loader)
+    given = {"val": found.val, "test": found.test}
+    held_out = {name: Split(name, source, loader) for name, source in given.items() if source is not None}
+    cut_off = held_out["val"].size or 0 if "val" in held_out else 0
+    for name, split in held_out.items():
+        if train.is_stream or split.is_stream or not train.size or split.size not in (train.size, train.size + cut_off):
+            continue
+        theirs = _first_samples(split, _COMPARED if split.size == train.size else 4 * _COMPARED)
+        if all(any(_is_same(mine, other) for other in theirs) for mine in _first_samples(train, _COMPARED)):
+            warn(f"The {name} split holds the training samples, so it is left out. Give dataset.{name} other data.")
+            given[name] = None
+    return found._replace(val=given["val"], test=given["test"])
+
+
+def _first_samples(split: Split, count: int) -> Iterator[list[torch.Tensor]]:
+    for batch in itertools.islice(split.batches(1, Share()), count):
+        yield [tensor for _, tensor in nest.tensors(batch.data)]
+
+
+def _is_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    is_dense = all(each.layout is torch.strided and not each.is_nested for each in (*first, *second))
+    return is_dense and 0 < len(first) == len(second) and all(map(torch.equal, first, second))
 
 
 def _labels(split: Split) -> object:

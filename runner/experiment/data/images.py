@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import IMG_EXTENSIONS
@@ -17,7 +15,7 @@ from runner import values
 from runner.errors import RunnerError, suggest, warn
 from runner.experiment import blame
 from runner.experiment.config.construct import construct
-from runner.experiment.data import fingerprints, sources
+from runner.experiment.data import fingerprints, pixels, sources
 from runner.experiment.data.sources import Holdout, Sources
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -36,15 +34,15 @@ class _Recipe:
     mean: list[float]
     std: list[float]
     transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
+    ranges: pixels.Ranges = dataclasses.field(default_factory=dict)
 
     def __call__(self, path: str) -> Tensor:
-        image = v2.functional.resize(_decode(path, self.channels), self.size)
-        pixels: Tensor = v2.functional.to_dtype(v2.functional.pil_to_tensor(image), torch.float32, scale=True)
+        image = pixels.read(path, self.size, self.channels, self.ranges)
         for transform in self.transforms:
             name = getattr(transform, "__name__", type(transform).__name__)
             with blame.naming(f"dataset.transforms: {name}", "It gets a float tensor, with values from 0 to 1."):
-                pixels = v2.functional.resize(transform(pixels), self.size)
-        normalised: Tensor = v2.functional.normalize(pixels, self.mean, self.std)
+                image = v2.functional.resize(transform(image), self.size)
+        normalised: Tensor = v2.functional.normalize(image, self.mean, self.std)
         return normalised
 
 
@@ -59,6 +57,10 @@ class Images:
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
         return self.recipe(path), label
+
+    @property
+    def targets(self) -> list[int]:
+        return [label for _, label in self.samples]
 
 
 def dataset(
@@ -75,7 +77,7 @@ def dataset(
     root, recipe = sources.existing(path), _recipe(size, channels, mean, std)
     if not root.is_dir():
         raise RunnerError(f"dataset.path: {root} is a file. Give the folder that has a folder for each class.")
-    augmenting = dataclasses.replace(recipe, transforms=tuple(map(_transform, values.as_list(transforms or []))))
+    changes = tuple(map(_transform, values.as_list(transforms or [])))
     folders = _split_folders(root)
     classes = [each.name for each in _class_folders(folders["train"])]
     if len(classes) < 2:
@@ -85,8 +87,7 @@ def dataset(
         )
     splits = {name: _samples(folder, classes) for name, folder in folders.items()}
     files = [Path(file) for samples in splits.values() for file, _ in samples]
-    for file in files:
-        _check_header(file)
+    recipe = dataclasses.replace(recipe, ranges=pixels.survey(files))
 
     holdout = sources.beside_given(holdout, test, TEST_SHARE, given=splits.keys() - {"train"})
     pool = splits["train"]
@@ -96,15 +97,20 @@ def dataset(
     remarks = [f"{remark}, in {len(classes)} classes: {sources.first_few(classes)}."]
     if strays := _strays(root, set(files)):
         remarks.append(f"Left out {len(strays):,} other files: {sources.first_few(strays)}.")
+    for kind, (black, white) in recipe.ranges.items():
+        which = "floats" if kind == "float" else "whole numbers beyond 8 bits"
+        remarks.append(f"In all images of {which}, {black:g} is black and {white:g} is white.")
+    learned = {"classes": classes, "size": recipe.size, "mean": recipe.mean, "std": recipe.std}
     held_out = {name: Images(samples, recipe) for name, samples in splits.items()}
     return Sources(
-        train=Images(splits["train"], augmenting),
+        train=Images(splits["train"], dataclasses.replace(recipe, transforms=changes)),
+        unaugmented=held_out["train"],
         val=held_out.get("val"),
         test=held_out.get("test"),
         classes=len(classes),
         fingerprint={str(path): fingerprints.of_folder(root, files)},
         remarks=tuple(remarks),
-        preprocessing={"classes": classes, "size": recipe.size, "mean": recipe.mean, "std": recipe.std},
+        preprocessing=learned | ({"ranges": recipe.ranges} if recipe.ranges else {}),
     )
 
 
@@ -200,29 +206,3 @@ def _strays(root: Path, used: set[Path]) -> list[str]:
     if lost := [path for path in found if path.suffix.lower() in (*_SUFFIXES, ".heic", ".svg")]:
         warn(f"{len(lost):,} images are left out, such as {lost[0]}: they are in no class's folder, or in HEIC or SVG.")
     return [str(path.relative_to(root)) for path in found]
-
-
-def _check_header(path: Path) -> None:
-    """Finds most broken files before training begins, at little cost. The others are named when they are read."""
-    try:
-        with Image.open(path) as image:
-            image.verify()
-    except Exception as error:  # each of Pillow's decoders has errors of its own
-        raise _broken(path, error) from None
-
-
-def _decode(path: str, channels: int) -> Image.Image:
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)  # a phone stores a photo sideways, with a note of which way is up
-    except Exception as error:
-        raise _broken(path, error) from None
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # `convert` would show whatever colour the transparent pixels happen to have
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB" if channels == 3 else "L")
-
-
-def _broken(path: str | Path, error: Exception) -> RunnerError:
-    return RunnerError(f"{path} cannot be read as an image ({blame.summary(error)}). Replace it, or move it away.")

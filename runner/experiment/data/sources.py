@@ -35,6 +35,8 @@ class Sources(NamedTuple):
     fingerprint: Mapping[str, str] = {}
     remarks: tuple[str, ...] = ()  # how the files were read, for the terminal
     preprocessing: Mapping[str, object] = {}  # what was learned from the training split, as plain data
+    unaugmented: Samples = None  # `train` without its random changes, to cut a validation split from
+    is_ordered: bool = False  # neighbours are alike, so a split must be one stretch
 
 
 class Rows(NamedTuple):

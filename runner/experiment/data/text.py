@@ -60,6 +60,7 @@ def dataset(
         fingerprint={str(path): fingerprints.of_folder(root, files) if root.is_dir() else fingerprints.of_file(root)},
         remarks=(f"{remark}, in windows of {window}.",),
         preprocessing=tokens.learned,
+        is_ordered=True,
     )
 
 
