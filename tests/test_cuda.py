@@ -39,6 +39,15 @@ def test_both_gpu_paths_agree_with_float64(drawn):
     assert_true(finished(moments.in_torch(tensor)), tensor)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_kernel_passes_its_proof_on_every_card(dtype, monkeypatch):
+    monkeypatch.setattr(moments, "_proved", {})
+    for index in range(torch.cuda.device_count()):
+        state = torch.cuda.get_rng_state(index)
+        assert moments.suits_gpu_kernel(torch.ones(1, dtype=dtype, device=f"cuda:{index}"))
+        assert torch.equal(torch.cuda.get_rng_state(index), state) and torch.cuda.current_device() == 0
+
+
 def test_the_triton_kernel_on_more_values_than_32_bits_count():
     from runner.record.stats import gpu_kernel
 

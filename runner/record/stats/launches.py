@@ -84,17 +84,26 @@ class Launches:
         return stretch[words:], shares.pieces
 
 
-def prove_kernels() -> None:
-    """They are compiled for whatever card this is, so they are checked first. Nothing else here waits for the GPU."""
-    sample = torch.arange(-5.0, 40_000.0, device="cpu")
-    on_gpu, transfer = sample.to("cuda", non_blocking=True), Transfer({})
-    launches = Launches(transfer)
-    for _ in range(2):  # a kernel's first launch takes another way
-        parts = [on_gpu[:7], on_gpu[7:]]
-        found = launches.measure_now(on_gpu), launches._launch_table(parts, only_squares=False)[0]
-        (squares,) = launches.sums_of_squares(parts)
-        transfer.send()
-        transfer.wait()
-        for pieces in found:
-            np.testing.assert_allclose(moments.merge(pieces), moments.in_torch(sample), rtol=1e-9)
-        np.testing.assert_allclose(squares.sum(), sample.double().square().sum().item(), rtol=1e-9)
+def prove_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless they agree with torch. Each card and dtype has code of its own. This waits for the GPU."""
+    # Values differ by device: a page that is used again may still hold the right answers of another's proof.
+    sample = (torch.arange(40_003, dtype=torch.float64, device="cpu") / 16 - 5).mul(2 + (device.index or 0) % 16)
+    sample[-4:] = sample.new_tensor([np.inf, 1, np.nan, -np.inf])
+    sample = sample.to(dtype)
+    # Several programs; an address that is no multiple of 16; a lone value; an infinity; and a NaN as well.
+    parts = slice(-4), slice(7, -4), slice(1), slice(-9, -2), slice(None)
+    true = moments.finish(np.array([moments.in_torch(sample[part]) for part in parts]))
+    on_gpu, launches = sample.to(device, non_blocking=True), Launches(Transfer({}))
+    tensors = [on_gpu[part] for part in parts]
+    for _ in range(2):  # A kernel's first launch takes another way. So do all, unless their device is the current one.
+        with torch.cuda.device(on_gpu.get_device()):
+            alone = [launches.measure_now(each) for each in tensors]
+            table, pieces = launches._launch_table(tensors, only_squares=False)
+            (squares,) = launches.sums_of_squares(tensors[:3])
+            launches.transfer.send()
+        launches.transfer.wait()
+        pairs = [(np.sqrt(squares.sum()), np.linalg.norm(true["norm"][:3]))]
+        for found in (alone, np.split(table, np.cumsum(pieces[:-1]) * moments.WIDTH)):
+            pairs += zip(moments.finish(moments.merge_each(found)).values(), true.values())
+        if not all(np.allclose(ours, torchs, rtol=1e-9, atol=0, equal_nan=True) for ours, torchs in pairs):
+            raise ArithmeticError(f"its results for {dtype} on {device} are not torch's.")

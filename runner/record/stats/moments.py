@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ Flags = NDArray[np.bool_]
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)  # a slice takes a quarter of the time of `string_at`
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ON_GPU = (torch.float32, torch.bfloat16, torch.float16)
+_proved: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 def measure(tensor: Tensor) -> Moments | Tensor:
@@ -110,7 +112,7 @@ def _of_columns(x: NDArray[np.float32]) -> Array:
 
 def suits_gpu_kernel(tensor: Tensor) -> bool:
     """By its device and dtype."""
-    return tensor.is_cuda and tensor.dtype in _ON_GPU and _gpu_kernel_works()
+    return tensor.is_cuda and tensor.dtype in _ON_GPU and _gpu_kernel_works(tensor.device, tensor.dtype)
 
 
 def suits_cpu_kernel(tensor: Tensor) -> bool:
@@ -298,14 +300,27 @@ def gpu_kernels() -> Any:
     return gpu_kernel
 
 
-@functools.cache
-def _gpu_kernel_works() -> bool:
+def _gpu_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
+    if (works := _proved.get((device, dtype))) is not None:
+        return works
+    if torch.cuda.is_current_stream_capturing():  # The proof would join the graph, so it is left for later.
+        return False
+    _proved[device, dtype] = False
+    if os.environ.get("HOOKRUNNER_NO_GPU_KERNEL"):
+        return False
     from runner.record.stats import launches
 
     try:
         with private.outside_modes():
-            launches.prove_kernels()
-    except Exception as error:  # no Triton, no C compiler for its launcher, or too old a card
-        warn(f"GPU statistics take a slower path, as Triton does not work here: {error}")
+            launches.prove_kernels(device, dtype)
+    except Exception as error:  # wrong numbers, no Triton, no C compiler for its launcher, or too old a card
+        _warn_of_slower_path(str(error))
         return False
+    _proved[device, dtype] = True
     return True
+
+
+@functools.cache
+def _warn_of_slower_path(cause: str) -> None:
+    """Once for each cause, however many devices and dtypes it hits."""
+    warn(f"GPU statistics use torch's slower reductions, as our Triton kernel failed its check: {cause}")
