@@ -1,11 +1,12 @@
 import json
 import shutil
 import tracemalloc
+from math import inf, nan
 from pathlib import Path
 
 import pytest
 import torch
-from support import TINY, assert_refused
+from support import TINY, assert_refused, python
 from torch import nn
 
 import runner
@@ -116,6 +117,134 @@ def test_repeated_firings_are_compared_in_turn(cli, target):
     first = result.json()["first"]
     assert place(result) == (0, "2", "grad_output")
     assert first["b"]["norm"] == pytest.approx(2 * first["a"]["norm"])
+
+
+SAVE = {"target": ".", "kind": "output", "action": "save"}
+LOG = SAVE | {"action": "log"}
+GRID = torch.arange(32.0).reshape(8, 4)
+
+
+def show(path, *inputs, specs=(SAVE,)):
+    """A step for each input."""
+    model = nn.Identity()
+    with runner.attach(model, list(specs), path) as session:
+        for x in inputs:
+            model(x)
+            session.step()
+
+
+def flipped(tensor):
+    return tensor.flip(1)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "float16", "bfloat16", "int64", "int8", "uint8", "bool", "complex128"]
+)
+def test_saved_tensors_are_compared_by_element(cli, dtype):
+    x = (GRID % 4).to(getattr(torch, dtype))
+    for name, last in (("a", x), ("same", x.T.contiguous().T), ("b", flipped(x))):
+        show(name, x, last)
+    same = cli("diff", "a", "same")
+    assert same.status == 0 and "No difference in the elements of 2 tensors that" in same.out
+    result, count = cli("diff", "a", "b", "--json"), int((x != flipped(x)).sum())
+    assert (result.status, place(result)) == (3, (1, ".", "output"))
+    position = [0, 0, 0] if x.is_complex() else [0, 0]
+    assert result.json()["first"]["elements"] == {
+        "differing": count,
+        "position": position,
+        "a": 0,
+        "b": x[0, 3].item().real,
+    }
+    assert result.json()["growth"][0]["gap"] == 1
+    assert f"element {position}, the first of {count} to differ" in cli("diff", "a", "b").out
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "status"),
+    [
+        ([nan, inf, 0.0], [nan, inf, -0.0], [], 0),
+        ([nan, 1], [1, nan], ["--atol=1e9"], 3),
+        ([inf, -inf], [-inf, inf], ["--rtol=1e9"], 3),
+        ([inf, 1, 2], [inf, 2, 1], ["--rtol=0.4"], 3),
+        ([inf, 1, 2], [inf, 2, 1], ["--rtol=0.5"], 0),
+        ([1.0, 2], [2.0, 1], ["--atol=0.9"], 3),
+        ([1.0] * 100, [1.5] * 100, ["--atol=0.5"], 0),  # though the norms are 5 apart
+        ([2**60, 2**60 + 1], [2**60 + 1, 2**60], [], 3),
+        ([[1.0, 2]], [[1.0], [2]], ["--atol=9"], 3),
+        ([1.0, 2], [1, 2], ["--atol=9"], 3),
+        ([0.0] * 70_000 + [1, 2], [0.0] * 70_000 + [2, 1], [], 3),
+        ([], [], [], 0),
+        (1.0, 2.0, [], 3),
+    ],
+)
+def test_which_elements_are_equal(cli, a, b, options, status):
+    show("a", torch.tensor(a))
+    show("b", torch.tensor(b))
+    assert cli("diff", "a", "b", *options).status == status
+
+
+DOUBLE, ZERO = SAVE | {"action": "scale", "factor": 2}, SAVE | {"action": "zero"}
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([SAVE, LOG], [LOG, SAVE]),
+        ([SAVE, SAVE], [LOG, SAVE, LOG]),
+        ([DOUBLE, SAVE], [LOG, DOUBLE, SAVE, LOG]),
+        ([SAVE, ZERO, SAVE], [SAVE, ZERO, SAVE]),  # only as it arrives
+    ],
+)
+def test_elements_are_found_among_the_rows_of_other_specs(cli, a, b):
+    show("a", GRID, specs=a)
+    show("same", GRID, specs=b)
+    show("b", flipped(GRID), specs=b)
+    assert "No difference in the elements of 1 " in cli("diff", "a", "same").out
+    assert cli("diff", "a", "b", "--json").json()["first"]["elements"]["differing"] == 32
+
+
+def test_elements_of_a_second_backward_pass_with_the_same_statistics(cli):
+    for name, second, copies in (("a", GRID, 1), ("same", GRID, 2), ("b", flipped(GRID), 2)):
+        model = nn.ReLU()
+        with runner.attach(model, {"mine": [SAVE | {"kind": "grad_output"}] * copies}, name) as session:
+            output = model(torch.ones(8, 4, requires_grad=True))
+            for gradient in (GRID.flip(0), second):
+                output.backward(gradient, retain_graph=True)
+            session.step()
+    assert [cli("diff", "a", name).status for name in ("same", "b")] == [0, 3]
+
+
+def test_the_verdict_claims_only_what_was_compared(cli):
+    show("a", GRID, GRID, GRID)
+    show("b", GRID, flipped(GRID), flipped(GRID), specs=[LOG, SAVE | {"at": [0]}])
+    result = cli("diff", "a", "b")
+    assert result.status == 0
+    assert "No difference in the elements of 1 tensors and the statistics of 2 tensors" in result.out
+    assert "only where both runs saved" in result.out
+    assert cli("diff", "a", "b", "--json").json()["compared"] == {"tensors": 3, "by_element": 1, "metrics": 0}
+
+
+def test_a_damaged_tensor_is_refused_and_a_missing_one_is_said(cli):
+    show("a", GRID, GRID)
+    show("b", GRID, GRID)
+    file = Path("b", runner.load("b").saved[0])
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    assert_refused(cli("diff", "a", "b"), file.name, "damaged")
+    shutil.rmtree("b/tensors")
+    result = python("-m", "runner", "diff", "a", "b")
+    assert result.status == 0 and "No difference in the statistics of 2 tensors" in result.out
+    assert result.err.count("is missing") == 1
+
+
+def test_one_pair_of_saved_tensors_is_in_memory_at_a_time():
+    x = torch.randn(2**20)
+    show("a", *[x] * 8)
+    run = stored.open_run("a")
+    tracemalloc.start()
+    assert diff.compare(run, run).compared_by_element == 8
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 2 * x.nbytes < peak < 4 * x.nbytes
 
 
 def test_shapes_differ(cli):

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from runner.analysis import pairing, summary
+from runner.analysis.elements import Elements
 from runner.analysis.numbering import Key, Numbering
-from runner.analysis.pairing import Tolerance
+from runner.analysis.tolerance import EXACT, Tolerance
 from runner.errors import RunnerError
 from runner.trace import scan, schema
 from runner.trace.stored import Run
@@ -39,6 +40,7 @@ class TensorDifference(NamedTuple):
     tensor: Key
     rows: dict[str, Row]  # by side; one is missing if that run did not record the tensor
     differs_in: list[str]  # columns
+    elements: Elements | None = None  # if both runs saved it
 
     def order(self, side: str) -> tuple[int, int, int]:
         """Each run numbers its firings in its own way, so `side` says whose numbers to go by."""
@@ -65,6 +67,7 @@ class Comparison:
     b: Side
     tolerance: Tolerance
     tensors_compared: int
+    compared_by_element: int  # of those
     metrics_compared: int
     first: TensorDifference | None
     first_metric: MetricDifference | None
@@ -82,7 +85,7 @@ class Comparison:
         return {"a": self.a, "b": self.b}
 
 
-def compare(a: Run, b: Run, tolerance: Tolerance = pairing.EXACT) -> Comparison:
+def compare(a: Run, b: Run, tolerance: Tolerance = EXACT) -> Comparison:
     """Memory grows with the number of steps, not with the number of rows."""
     (steps_a, ranks_a), (steps_b, ranks_b) = _extent(a), _extent(b)
     stop = min(steps_a, steps_b)
@@ -100,6 +103,7 @@ def compare(a: Run, b: Run, tolerance: Tolerance = pairing.EXACT) -> Comparison:
         b=Side(str(b.path), b.status, steps_b, ranks_b, summary.progress(b).metrics, tensors.only("b")),
         tolerance=tolerance,
         tensors_compared=int(by_step["compared"].sum()),
+        compared_by_element=tensors.by_element,
         metrics_compared=len(metrics),
         first=first,
         first_metric=first_metric,
@@ -128,6 +132,7 @@ class _Tensors:
 
     def __init__(self, tolerance: Tolerance) -> None:
         self.numbering = Numbering(pairing.TENSOR)
+        self.by_element = 0
         self._tolerance = tolerance
         self._steps: list[pd.DataFrame] = []
         self._shared: set[int] = set()
@@ -137,15 +142,19 @@ class _Tensors:
 
     def add(self, block: pairing.Block) -> None:
         unequal = pairing.unequal(block.a, block.b, self._tolerance)
-        differs = unequal.any(axis=1)
-        gaps = pairing.gap(block.a, block.b)
+        differs, gaps = unequal.any(axis=1), pairing.gap(block.a, block.b)
+        for at, elements in block.elements.items():  # They decide. But a file's dtype may be wider than its row's.
+            differs.iat[at] = bool(elements.differing or unequal.at[at, "dtype"])
+            gaps[at] = max(gaps[at], elements.gap)
+        self.by_element += len(block.elements)
         pairs = pd.DataFrame({"step": block.a["step"], "compared": 1, "differing": differs, "gap": gaps})
         self._steps.append(pairs.groupby("step").agg(_TOTALS))
         self._shared.update(block.a["tensor"].unique().tolist())
         if differs.any():
             at = _earliest(block.a[differs])
             columns = [name for name in unequal if unequal.at[at, name]]
-            self._measured.append(self._difference({"a": block.a.loc[at], "b": block.b.loc[at]}, columns))
+            difference = self._difference({"a": block.a.loc[at], "b": block.b.loc[at]}, columns)
+            self._measured.append(difference._replace(elements=block.elements.get(at)))
         for side, rows in zip(SIDES, block.alone):
             self._alone[side].update(rows["tensor"].unique().tolist())
             for effect, changes in rows[rows["effect"] != pairing.UNCHANGED].groupby("effect"):

@@ -7,40 +7,25 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from runner.analysis.elements import Elements, SavedTensors, Saves
 from runner.analysis.numbering import READING, Numbering
+from runner.analysis.tolerance import EXACT, Floats, Tolerance
 from runner.trace import scan
 from runner.trace.stored import Run
 
-Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 TENSOR = ["phase", "target", "op", "kind", "call", "slot"]  # not `hook`: its name says nothing of the tensor
 FORM = ["shape", "dtype"]
 SIZES = ["norm", "mean", "std", "min", "max"]
 STATISTICS = [*SIZES, "zero_frac", "nan_count", "inf_count"]
-_OTHERS = ["step", "rank", "micro", "seq", "hook", "action", "amount"]
+_OTHERS = ["step", "rank", "micro", "seq", "hook", "action", "amount", "saved"]
 _FIRING = ["rank", "step", "micro", "tensor"]
 _STEPS_PER_RANK = 2**40  # so that one number sorts rows by rank and then by step
 
 # What a spec did to a tensor that the other run did not record.
 UNCHANGED, PERHAPS_CHANGED, CHANGED = 0.0, 0.5, 1.0
-
-
-class Tolerance(NamedTuple):
-    """Two numbers are close if they differ by at most `absolute + relative * scale`."""
-
-    relative: float = 0.0
-    absolute: float = 0.0
-
-    def apart(self, x: Floats, y: Floats, scale: Floats) -> NDArray[np.bool_]:
-        """NaN equals NaN, and nothing else is close to a value that is not finite."""
-        with np.errstate(all="ignore"):
-            allowed = self.absolute + self.relative * np.where(np.isfinite(scale), scale, 0)
-            same: NDArray[np.bool_] = (x == y) | (np.isnan(x) & np.isnan(y)) | (abs(x - y) <= allowed)
-        return ~same
-
-
-EXACT = Tolerance()
 
 
 class Block(NamedTuple):
@@ -49,16 +34,18 @@ class Block(NamedTuple):
     a: pd.DataFrame  # row i of `a` and of `b` describe the same tensor
     b: pd.DataFrame
     alone: tuple[pd.DataFrame, pd.DataFrame]  # for each run, the firings that the other lacks
+    elements: dict[int, Elements]  # by row, where both runs saved the tensor
 
 
 def blocks(a: Run, b: Run, stop: int, tensors: Numbering, tolerance: Tolerance) -> Iterator[Block]:
     streams = [_parts(a, stop, tensors), _parts(b, stop, tensors)]
+    saved = SavedTensors(a, b, tolerance)
     held = [next(stream, None) for stream in streams]
     while present := [rows for rows in held if rows is not None]:
         # A part holds whole steps, so both runs are complete up to the earlier of the two ends.
         end = min(rows["position"].max() for rows in present)
         ready = [present[0][:0] if rows is None else rows[rows["position"] <= end] for rows in held]
-        yield _pair(ready[0], ready[1], tolerance)
+        yield _pair(ready[0], ready[1], tolerance, saved)
         for side, rows in enumerate(held):
             if rows is not None:
                 rest = rows[rows["position"] > end]
@@ -116,25 +103,54 @@ def _firings(rows: pd.DataFrame) -> pd.DataFrame:
     return firings.assign(turn=firings.groupby(_FIRING).cumcount())
 
 
-def _pair(a: pd.DataFrame, b: pd.DataFrame, tolerance: Tolerance) -> Block:
-    both = _firings(a).merge(_firings(b), "outer", on=[*_FIRING, "turn"], suffixes=("_a", "_b"), sort=True)
+def _pair(a: pd.DataFrame, b: pd.DataFrame, tolerance: Tolerance, saved: SavedTensors) -> Block:
+    firings_a, firings_b = _firings(a), _firings(b)
+    saves_a, saves_b = _saves(a, firings_a), _saves(b, firings_b)
+
+    def by_element(rows_a: Indices, rows_b: Indices, among: Flags) -> dict[int, Elements]:
+        pairs = np.flatnonzero(among & np.isin(rows_a, list(saves_a)) & np.isin(rows_b, list(saves_b))).tolist()
+        return {at: found for at in pairs if (found := saved.compare(saves_a[rows_a[at]], saves_b[rows_b[at]]))}
+
+    both = firings_a.merge(firings_b, "outer", on=[*_FIRING, "turn"], suffixes=("_a", "_b"), sort=True)
     ends = ["first_a", "last_a", "first_b", "last_b"]
     both[ends] = both.groupby(_FIRING)[ends].ffill()  # a turn that only one run took meets the other's last
     first_a, last_a, first_b, last_b = both[ends].dropna().to_numpy(np.int64).T
     # Compare the tensors as the last spec leaves them, unless both runs saw them arrive different.
-    arrived = a["reads"].to_numpy()[first_a] & b["reads"].to_numpy()[first_b]
-    arrived &= (first_a != last_a) | (first_b != last_b)
-    arrived[arrived] = unequal(a.iloc[first_a[arrived]], b.iloc[first_b[arrived]], tolerance).any(axis=1).to_numpy()
+    seen = a["reads"].to_numpy()[first_a] & b["reads"].to_numpy()[first_b]
+    seen &= (first_a != last_a) | (first_b != last_b)
+    arrived = seen.copy()
+    arrived[seen] = unequal(a.iloc[first_a[seen]], b.iloc[first_b[seen]], tolerance).any(axis=1).to_numpy()
+    is_changed = (_last_changer(a)[last_a] >= first_a) | (_last_changer(b)[last_b] >= first_b)
+    on_arrival = by_element(first_a, first_b, seen & is_changed)
+    arrived[list(on_arrival)] = [each.differing > 0 for each in on_arrival.values()]
+    elements = by_element(last_a, last_b, ~(arrived & is_changed))
     return Block(
         _with_changer(a, first_a, np.where(arrived, first_a, last_a)),
         _with_changer(b, first_b, np.where(arrived, first_b, last_b)),
         (_alone(a, both[both["first_b"].isna()][ends[:2]]), _alone(b, both[both["first_a"].isna()][ends[2:]])),
+        elements | {at: found for at, found in on_arrival.items() if found.differing},
     )
+
+
+def _saves(rows: pd.DataFrame, firings: pd.DataFrame) -> dict[int, Saves]:
+    """By row, the files that hold its values: those of its firing's `save` rows, with no change between."""
+    starts = ~rows["reads"].to_numpy()
+    starts[firings["first"]] = True
+    states, is_save = starts.cumsum(), (rows["action"] == "save").to_numpy()
+    files: dict[int, Saves] = {}
+    for state, name in zip(states[is_save].tolist(), rows["saved"][is_save]):
+        files.setdefault(state, []).append(name if isinstance(name, str) else None)
+    return {row: files[states[row]] for row in np.flatnonzero(np.isin(states, list(files))).tolist()}
+
+
+def _last_changer(rows: pd.DataFrame) -> Indices:
+    """For each row, the last up to it in which a spec changed a tensor, or -1."""
+    return np.maximum.accumulate(np.where(rows["reads"], -1, np.arange(len(rows))))
 
 
 def _with_changer(rows: pd.DataFrame, first: Indices, last: Indices) -> pd.DataFrame:
     """The rows at `last`; or, where a spec changed the tensor since `first`, its row, which has the same values."""
-    changer = np.maximum.accumulate(np.where(rows["reads"], -1, np.arange(len(rows))))[last]
+    changer = _last_changer(rows)[last]
     return rows.iloc[np.where(changer >= first, changer, last)].reset_index(drop=True)
 
 

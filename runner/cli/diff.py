@@ -8,6 +8,7 @@ from runner import values
 from runner.analysis import diff, pairing
 from runner.analysis.diff import Comparison, Setting, TensorDifference
 from runner.analysis.numbering import READING, Key
+from runner.analysis.tolerance import EXACT, Tolerance
 from runner.cli import terminal
 from runner.errors import some
 from runner.trace import stored
@@ -16,7 +17,7 @@ DIFFERENT = 3  # the exit status
 
 
 def main(args: argparse.Namespace) -> int:
-    tolerance = pairing.Tolerance(values.number(args.rtol, "--rtol", 0), values.number(args.atol, "--atol", 0))
+    tolerance = Tolerance(values.number(args.rtol, "--rtol", 0), values.number(args.atol, "--atol", 0))
     found = diff.compare(stored.open_run(args.a), stored.open_run(args.b), tolerance)
     if args.json:
         terminal.as_json(_as_data(found))
@@ -39,7 +40,10 @@ def _as_data(found: Comparison) -> dict[str, object]:
 
     def difference(first: TensorDifference) -> dict[str, object]:
         place = {"step": first.step, "rank": first.rank, "micro": first.micro, **tensor(first.tensor)}
-        return {**place, "a": first.rows.get("a"), "b": first.rows.get("b"), "differs_in": first.differs_in}
+        found = {**place, "a": first.rows.get("a"), "b": first.rows.get("b"), "differs_in": first.differs_in}
+        if first.elements and first.elements.first:
+            found["elements"] = {"differing": first.elements.differing, **first.elements.first._asdict()}
+        return found
 
     def settings(differences: list[Setting] | None) -> list[dict[str, object]] | None:
         return None if differences is None else [{"key": each.key, **each.values} for each in differences]
@@ -47,7 +51,11 @@ def _as_data(found: Comparison) -> dict[str, object]:
     return {
         "different": found.different,
         **{name: side._asdict() | {"only": list(map(tensor, side.only))} for name, side in found.sides.items()},
-        "compared": {"tensors": found.tensors_compared, "metrics": found.metrics_compared},
+        "compared": {
+            "tensors": found.tensors_compared,
+            "by_element": found.compared_by_element,
+            "metrics": found.metrics_compared,
+        },
         "first": difference(found.first) if found.first else None,
         "first_metric": found.first_metric._asdict() if found.first_metric else None,
         "config": settings(found.config),
@@ -102,6 +110,9 @@ def _final_metrics(found: Comparison) -> None:
 def _first_values(first: TensorDifference | None) -> None:
     if first:
         rows = [{"": name, **_apart(first.rows["a"][name], first.rows["b"][name])} for name in first.differs_in]
+        if first.elements and (element := first.elements.first):
+            name = f"element {element.position}, the first of {first.elements.differing:,} to differ"
+            rows.append({"": name, **_apart(element.a, element.b)})
         terminal.table(f"First difference: {_tensor(first)}", rows)
 
 
@@ -147,17 +158,21 @@ def _first_differences(found: Comparison) -> None:
 
 
 def _extent_compared(found: Comparison) -> None:
-    compared = []
-    if found.tensors_compared:
-        compared.append(f"the statistics of {found.tensors_compared:,} tensors")
+    compared, by_statistics = [], found.tensors_compared - found.compared_by_element
+    if found.compared_by_element:
+        compared.append(f"the elements of {found.compared_by_element:,} tensors")
+    if by_statistics:
+        compared.append(f"the statistics of {by_statistics:,} tensors")
     if found.metrics_compared:
         compared.append(f"{found.metrics_compared:,} metric values")
     if compared and not found.first and not found.first_metric:
-        beyond = "" if found.tolerance == pairing.EXACT else " beyond the tolerance"
+        beyond = "" if found.tolerance == EXACT else " beyond the tolerance"
         terminal.say(
             f"No difference{beyond} in {' and '.join(compared)} that both runs recorded.",
             "" if found.different else "green",
         )
+        if by_statistics:
+            terminal.say("Elements are compared only where both runs saved the tensor, with action: save.")
     for what, a, b in (("steps", found.a.steps, found.b.steps), ("ranks", found.a.ranks, found.b.ranks)):
         if a != b:
             terminal.say(f"The runs differ in their number of {what}: A has {a:,} and B has {b:,}.", "yellow")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from runner.record.stats import moments
@@ -102,7 +103,7 @@ def prove_kernels(device: torch.device, dtype: torch.dtype) -> None:
             (squares,) = launches.sums_of_squares(tensors[:3])
             launches.transfer.send()
         launches.transfer.wait()
-        pairs = [(np.sqrt(squares.sum()), np.linalg.norm(true["norm"][:3]))]
+        pairs: list[tuple[ArrayLike, ArrayLike]] = [(np.sqrt(squares.sum()), np.linalg.norm(true["norm"][:3]))]
         for found in (alone, np.split(table, np.cumsum(pieces[:-1]) * moments.WIDTH)):
             pairs += zip(moments.finish(moments.merge_each(found)).values(), true.values())
         if not all(np.allclose(ours, torchs, rtol=1e-9, atol=0, equal_nan=True) for ours, torchs in pairs):

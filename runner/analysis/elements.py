@@ -1,0 +1,105 @@
+"""Compare the tensors that two runs saved, element by element and one pair at a time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from runner.analysis.tolerance import EXACT, Tolerance
+from runner.errors import warn
+from runner.trace import files, tensors
+from runner.trace.ledger import Ledger
+from runner.trace.stored import Run
+
+_CHUNK = 2**16  # elements that are widened to float64 at once
+_NUMPY = {  # by safetensors' name for a dtype
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"},
+    **{f"{kind}{8 * width}": f"<{kind.lower()}{width}" for kind in "IU" for width in (1, 2, 4, 8)},
+}
+
+Saves = list[str | None]  # the file of each `save` row of one tensor; None once the budget was spent
+
+
+class Element(NamedTuple):
+    position: list[int]  # That of a complex value ends in 0 for its real part, or 1 for its imaginary part.
+    a: float
+    b: float
+
+
+class Elements(NamedTuple):
+    differing: int
+    gap: float  # the largest difference, over the largest finite magnitude
+    first: Element | None
+
+
+class _Stored(NamedTuple):
+    dtype: str
+    shape: list[int]
+    flat: NDArray[Any]
+
+    def chunk(self, start: int) -> NDArray[Any]:
+        values = self.flat[start : start + _CHUNK]
+        # NumPy lacks bfloat16, which is the upper half of a float32.
+        return (values.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else values
+
+
+class SavedTensors:
+    def __init__(self, a: Run, b: Run, tolerance: Tolerance) -> None:
+        self._ledgers, self._tolerance = (Ledger(a.path), Ledger(b.path)), tolerance
+        self._has_warned = False
+
+    def compare(self, a: Saves, b: Saves) -> Elements | None:
+        """None unless both runs have the tensor's elements.
+
+        Several specs may save a tensor, and firings with equal statistics count as one. So each may have several files.
+        """
+        found, turns = None, max(len(a), len(b))
+        for turn in range(turns if a and b else 0):
+            found = self._of_files(a[turn * len(a) // turns], b[turn * len(b) // turns])
+            if found is None or found.differing:
+                break
+        return found
+
+    def _of_files(self, name_a: str | None, name_b: str | None) -> Elements | None:
+        if not (name_a and name_b):
+            return None
+        a, b = map(self._read, self._ledgers, (name_a, name_b))
+        if a is None or b is None or (a.dtype, a.shape) != (b.dtype, b.shape):
+            return None
+        return _compare(a, b, self._tolerance)
+
+    def _read(self, ledger: Ledger, name: str) -> _Stored | None:
+        if not files.inside(ledger.run, name).exists():  # People leave the large files out of a copy.
+            if not self._has_warned:
+                warn(f"{ledger.run / name} is missing. Tensors without a file are compared by their statistics.")
+            self._has_warned = True
+            return None
+        try:
+            ((_, stored),) = safetensors.deserialize(tensors.read_checked(ledger, name))  # type: ignore[no-untyped-call]
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise tensors.damaged(ledger.run, name, error) from None
+        if stored["dtype"] not in _NUMPY:  # float8
+            return None
+        return _Stored(stored["dtype"], stored["shape"], np.frombuffer(stored["data"], _NUMPY[stored["dtype"]]))
+
+
+def _compare(a: _Stored, b: _Stored, tolerance: Tolerance) -> Elements:
+    starts = range(0, len(a.flat), _CHUNK)
+    chunks = (each.chunk(start).astype(np.float64) for each in (a, b) for start in starts)
+    scale = max((float(abs(x[np.isfinite(x)]).max(initial=0)) for x in chunks), default=0.0)
+    differing, gap, first = 0, 0.0, None
+    for start in starts:
+        x, y = a.chunk(start), b.chunk(start)
+        wide_x, wide_y = x.astype(np.float64), y.astype(np.float64)
+        is_whole = x.dtype.kind != "f" and tolerance == EXACT  # float64 would round large integers
+        (apart,) = np.nonzero(x != y if is_whole else tolerance.apart(wide_x, wide_y, scale))
+        unequal = EXACT.apart(wide_x, wide_y, scale)
+        with np.errstate(all="ignore"):
+            gaps = abs(wide_x[unequal] - wide_y[unequal]) / scale
+        gap = float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=gap))
+        differing += len(apart)
+        if len(apart) and first is None:
+            position = [int(index) for index in np.unravel_index(start + apart[0], a.shape)]
+            first = Element(position, x[apart[0]].item(), y[apart[0]].item())
+    return Elements(differing, gap, first)
