@@ -159,6 +159,14 @@ def test_saved_tensors_are_compared_by_element(cli, dtype):
     assert f"element {position}, the first of {count} to differ" in cli("diff", "a", "b").out
 
 
+@pytest.mark.parametrize("kind", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_elements_of_eight_bit_floats(cli, kind):
+    for name, values in (("a", [1, 0.5, 4]), ("b", [1, 4, 0.5])):
+        show(name, torch.tensor(values).to(getattr(torch, f"float8_{kind}")))
+    found = cli("diff", "a", "b", "--json").json()["first"]["elements"]
+    assert found == {"differing": 2, "position": [1], "a": 0.5, "b": 4}
+
+
 @pytest.mark.parametrize(
     ("a", "b", "options", "status"),
     [
@@ -321,7 +329,7 @@ def test_a_foreign_config_is_only_text(cli):
     for name, value in (("a", "${oc.env:HOME}"), ("b", "\x1b[2J[bold]")):
         train(name, [WATCH])
         file = Path(name, "run.json")
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"config": {"key": value}}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"config": {"note": value}}))
     out = cli("diff", "a", "b").out
     assert "${oc.env:HOME}" in out
     assert r"\x1b[2J[bold]" in out

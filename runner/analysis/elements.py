@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import safetensors
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from runner.analysis.tolerance import EXACT, Tolerance
 from runner.errors import warn
@@ -13,9 +14,11 @@ from runner.trace.ledger import Ledger
 from runner.trace.stored import Run
 
 _CHUNK = 2**16  # elements that are widened to float64 at once
-_NUMPY = {  # by safetensors' name for a dtype
-    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"},
+_DTYPES: dict[str, DTypeLike] = {  # by safetensors' name
     **{f"{kind}{8 * width}": f"<{kind.lower()}{width}" for kind in "IU" for width in (1, 2, 4, 8)},
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": bool},
+    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
+    **{"F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz, "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz},
 }
 
 Saves = list[str | None]  # the file of each `save` row of one tensor; None once the budget was spent
@@ -31,17 +34,6 @@ class Elements(NamedTuple):
     differing: int
     gap: float  # the largest difference, over the largest finite magnitude
     first: Element | None
-
-
-class _Stored(NamedTuple):
-    dtype: str
-    shape: list[int]
-    flat: NDArray[Any]
-
-    def chunk(self, start: int) -> NDArray[Any]:
-        values = self.flat[start : start + _CHUNK]
-        # NumPy lacks bfloat16, which is the upper half of a float32.
-        return (values.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else values
 
 
 class SavedTensors:
@@ -69,7 +61,7 @@ class SavedTensors:
             return None
         return _compare(a, b, self._tolerance)
 
-    def _read(self, ledger: Ledger, name: str) -> _Stored | None:
+    def _read(self, ledger: Ledger, name: str) -> NDArray[Any] | None:
         if not files.inside(ledger.run, name).exists():  # People leave the large files out of a copy.
             if not self._has_warned:
                 warn(f"{ledger.run / name} is missing. Tensors without a file are compared by their statistics.")
@@ -77,22 +69,20 @@ class SavedTensors:
             return None
         try:
             ((_, stored),) = safetensors.deserialize(tensors.read_checked(ledger, name))  # type: ignore[no-untyped-call]
-        except (safetensors.SafetensorError, ValueError) as error:
+            return np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise tensors.damaged(ledger.run, name, error) from None
-        if stored["dtype"] not in _NUMPY:  # float8
-            return None
-        return _Stored(stored["dtype"], stored["shape"], np.frombuffer(stored["data"], _NUMPY[stored["dtype"]]))
 
 
-def _compare(a: _Stored, b: _Stored, tolerance: Tolerance) -> Elements:
-    starts = range(0, len(a.flat), _CHUNK)
-    chunks = (each.chunk(start).astype(np.float64) for each in (a, b) for start in starts)
+def _compare(a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> Elements:
+    shape, a, b, starts = a.shape, a.ravel(), b.ravel(), range(0, a.size, _CHUNK)
+    chunks = (each[start : start + _CHUNK].astype(np.float64) for each in (a, b) for start in starts)
     scale = max((float(abs(x[np.isfinite(x)]).max(initial=0)) for x in chunks), default=0.0)
     differing, gap, first = 0, 0.0, None
     for start in starts:
-        x, y = a.chunk(start), b.chunk(start)
+        x, y = a[start : start + _CHUNK], b[start : start + _CHUNK]
         wide_x, wide_y = x.astype(np.float64), y.astype(np.float64)
-        is_whole = x.dtype.kind != "f" and tolerance == EXACT  # float64 would round large integers
+        is_whole = x.dtype.kind in "iu" and tolerance == EXACT  # float64 would round large integers
         (apart,) = np.nonzero(x != y if is_whole else tolerance.apart(wide_x, wide_y, scale))
         unequal = EXACT.apart(wide_x, wide_y, scale)
         with np.errstate(all="ignore"):
@@ -100,6 +90,6 @@ def _compare(a: _Stored, b: _Stored, tolerance: Tolerance) -> Elements:
         gap = float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=gap))
         differing += len(apart)
         if len(apart) and first is None:
-            position = [int(index) for index in np.unravel_index(start + apart[0], a.shape)]
+            position = [int(index) for index in np.unravel_index(start + apart[0], shape)]
             first = Element(position, x[apart[0]].item(), y[apart[0]].item())
     return Elements(differing, gap, first)

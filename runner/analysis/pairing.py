@@ -96,7 +96,7 @@ def _firings(rows: pd.DataFrame) -> pd.DataFrame:
     # With no other tensor between, a second backward pass shows only by the first spec firing again on a new value.
     later = index[~starts]
     opener, row = rows.iloc[np.maximum.accumulate(index * starts)[later]], rows.iloc[later]
-    again = np.asarray((opener["hook"].array == row["hook"].array) & (opener["action"].array == row["action"].array))
+    again = np.all([np.asarray(opener[name].array == row[name].array) for name in ("hook", "action")], axis=0)
     starts[later] = again & (~row["reads"].to_numpy() | unequal(row, rows.iloc[later - 1]).any(axis=1).to_numpy())
     first = index[starts]
     firings = pd.DataFrame(keys[first], columns=_FIRING).assign(first=first, last=index[np.roll(starts, -1)])
