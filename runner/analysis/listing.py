@@ -9,9 +9,10 @@ import pandas as pd
 
 from runner.analysis import findings, summary
 from runner.errors import RunnerError
+from runner.rerun import originals
 from runner.trace import files, folder, schema, stored
 
-_PARTS_OF_A_RUN = {*schema.TABLES, schema.TENSORS_FOLDER, schema.CHECKPOINTS_FOLDER}
+_PARTS_OF_A_RUN = {*schema.TABLES, schema.TENSORS_FOLDER, schema.CHECKPOINTS_FOLDER, originals.FOLDER, originals.FILES}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,11 +24,13 @@ class Command(NamedTuple):
 
 
 TRAIN = Command("train.main", ("overrides", "--multirun", "--config-dir", "--cfg"), "")
-_RERUN = ("--score", "--lower", "--yes")
+_RERUN = ("--score", "--lower", "--yes", "--online")
 _ON_WEIGHTS = ("--split", "--dim", "--output", "--json")
 COMMANDS = {
     "watch": Command(
-        "watch.main", ("overrides", "--multirun", "--module"), "run your own script, unedited, and diagnose it"
+        "watch.main",
+        ("overrides", "--multirun", "--module", "--yes", "--online"),
+        "run your own script, unedited, and diagnose it",
     ),
     "ls": Command("ls.main", ("folder", "--all", "--json"), "list past runs, with their metrics and findings"),
     "show": Command("show.main", ("run", "--json", "--follow"), "summarise a run or a sweep, finished or live"),
@@ -106,6 +108,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--score": {"metavar": "REGEX", "help": "judge a script's reruns by the last match in their output"},
     "--lower": {"action": "store_true", "help": "a lower --score is better"},
     "--yes": {"action": "store_true", "help": "run the script again without asking"},
+    "--online": {"action": "store_true", "help": "leave trackers and the Hugging Face hub on in a script's reruns"},
     "--seeds": {"type": int, "default": 5, "metavar": "N", "help": "pairs of runs in a trial (default: 5)"},
     "--target": {"action": "append", "metavar": "PATTERN", "help": "a module's path, or a pattern as in a spec"},
     "--each": {"choices": ["unit", "head", "module"], "default": "module", "help": "what to remove (default: module)"},

@@ -3,10 +3,9 @@
 import argparse
 import math
 import shlex
-import sys
 from collections.abc import Sequence
 
-from runner.cli import terminal
+from runner.cli import reruns, terminal
 from runner.errors import RunnerError
 from runner.fixes import Fix
 from runner.trace import stored
@@ -28,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
 
 def subject_of(run: stored.Run, args: argparse.Namespace) -> trial.Subject:
     if run.record.get("script"):
-        return ScriptSubject(run, args.score, args.lower)
+        return ScriptSubject(run, args.score, args.lower, args.online)
     if args.score or args.lower:
         raise RunnerError(
             "--score reads a watched script's output. For a config's run, choose a metric with objective=."
@@ -41,23 +40,8 @@ def subject_of(run: stored.Run, args: argparse.Namespace) -> trial.Subject:
 def compare(subject: trial.Subject, choices: Sequence[Sequence[Fix]], args: argparse.Namespace) -> list[trial.Trial]:
     if isinstance(subject, ScriptSubject):
         trial.check(subject, choices, args.seeds)
-        _ask(subject, trial.count_runs(choices, args.seeds), args.yes)
+        reruns.ask(subject.script, subject.runner, trial.count_runs(choices, args.seeds), args.yes)
     return trial.compare(subject, choices, args.seeds, announce)
-
-
-def _ask(subject: ScriptSubject, runs: int, is_answered: bool) -> None:
-    terminal.complain(
-        f"This runs {subject.script.name} {runs} times, in {subject.script.cwd}. Each run repeats the script's side "
-        "effects, such as overwriting its checkpoints.",
-        "yellow",
-    )
-    if is_answered:
-        return
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise RunnerError("Nothing was run, since there is no terminal to ask on. To agree, add --yes.")
-    terminal.complain("Go on? [y/N]", "bold")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise RunnerError("Nothing was run.")
 
 
 def announce(what: str, number: int, total: int) -> None:
@@ -87,6 +71,7 @@ def show(result: trial.Trial) -> None:
     for note in [*_caveats(found), *result.notes]:
         terminal.say(note, "yellow")
     terminal.say(f"The runs are in {terminal.short(result.path)}")
+    reruns.point_to_files(result.path)
 
 
 def _caveats(found: effect.Effect) -> list[str]:

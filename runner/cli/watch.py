@@ -8,8 +8,9 @@ import os
 import sys
 from pathlib import Path
 
-from runner.cli import terminal
+from runner.cli import reruns, terminal
 from runner.errors import RunnerError
+from runner.masking import masks
 from runner.trace import folder, stored
 from runner.trace.folder import Ending, Folder
 from runner.watching import launch
@@ -22,7 +23,7 @@ def main(args: argparse.Namespace) -> int:
 
     script = _checked(Script(args.script, args.module, args.script_args, os.getcwd()))
     if args.multirun:
-        return _sweep(script, args.overrides)
+        return _sweep(script, args)
     chosen = scripts.folder_in(args.overrides, "hydra.run.dir")
     plan = scripts.plan_of(script, scripts.composed(args.overrides), args.overrides, chosen or folder.dated_path())
     if chosen and os.environ.get("RANK", "0") == "0":
@@ -32,8 +33,7 @@ def main(args: argparse.Namespace) -> int:
     sys.stdout.flush()
     if not args.own_process:
         return launch.run_to_end(plan)
-    command = launch.command_for(plan)
-    os.execv(command[0], command)  # The script gets our process, and with it our signals and our exit status.
+    launch.become(plan)
 
 
 def _checked(script: Script) -> Script:
@@ -54,24 +54,40 @@ def _checked(script: Script) -> Script:
     return script
 
 
-def _sweep(script: Script, overrides: list[str]) -> int:
+def _sweep(script: Script, args: argparse.Namespace) -> int:
     from runner.cli import show
     from runner.experiment.config import scripts
 
+    overrides = args.overrides
     chosen = scripts.folder_in(overrides, "hydra.sweep.dir")
     jobs = scripts.jobs_of(overrides)
     plans = [scripts.plan_of(script, scripts.composed(lines), lines, Path()) for lines, _ in jobs]
     listed = [{"name": str(number), "swept": swept, "overrides": lines} for number, (lines, swept) in enumerate(jobs)]
     record = {"overrides": overrides, "script": dataclasses.asdict(script), "jobs": listed}
+    runner = launch.job_runner(script, _earlier_runs(script), chosen or folder.OUTPUTS, args.online)
+    if runner.obstacle:
+        reruns.ask(script, runner, len(jobs), args.yes)
     create = Folder.create if chosen else Folder.create_beside
     ending = Ending()
     with folder.open_run(lambda: create(chosen or folder.dated_path(), record, folder.SWEEP_FILE), ending) as sweep:
         sweep.point_latest()
         for number, (plan, (_, swept)) in enumerate(zip(plans, jobs)):
-            terminal.complain(f"Job {number} of {len(jobs)}: {terminal.pairs(swept)}", "dim")
+            terminal.complain(f"Job {number} of {len(jobs)}: {terminal.pairs(masks.masked(swept))}", "dim")
             job = dataclasses.replace(plan, folder=str(sweep.path / str(number)), is_exact=True, points_latest=False)
-            if launch.run_to_end(job):
+            if launch.rerun(runner, job).status:
                 ending.status = "failed"
     with contextlib.redirect_stdout(sys.stderr):
         show.show(stored.open_folder(sweep.path))
+        reruns.point_to_files(sweep.path)
     return int(ending.status != "finished")
+
+
+def _earlier_runs(script: Script) -> list[stored.Run]:
+    """Of the same script, in the usual place."""
+    runs = []
+    for path in [*folder.OUTPUTS.glob(f"*/{folder.RUN_FILE}"), *folder.OUTPUTS.glob(f"*/*/{folder.RUN_FILE}")]:
+        with contextlib.suppress(RunnerError):
+            then = (run := stored.open_run(path.parent)).record.get("script")
+            if isinstance(then, dict) and (then.get("path"), then.get("module")) == (script.path, script.module):
+                runs.append(run)
+    return runs

@@ -1,20 +1,21 @@
 """The subject of a trial, for a watched script: it runs again in a new process, with the fix applied from outside."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.errors import RunnerError
 from runner.experiment.config import scripts
 from runner.fixes import Fix, Repair
+from runner.masking import masks
+from runner.rerun.jobs import JobRunner
 from runner.specs import load
 from runner.trace import stored
-from runner.trace.folder import Folder
+from runner.trace.folder import OUTPUTS, Folder
 from runner.trials.trial import HopelessError, Score
 from runner.values import Config
 from runner.watching import launch
@@ -25,16 +26,20 @@ _BEST_FIRST = ("accuracy", "loss", "train_accuracy", "train_loss")
 
 
 class ScriptSubject:
-    def __init__(self, run: stored.Run, pattern: str | None, lower_is_better: bool) -> None:
+    def __init__(self, run: stored.Run, pattern: str | None, lower_is_better: bool, online: bool) -> None:
         _script_of(run)  # which may refuse, before any secret is asked for
         self.run = stored.with_secrets(run)
         self.script = _script_of(self.run)
         self.first_seed = run.config.get("seed") or 0
         self._pattern = None if pattern is None else _compiled(pattern)
-        self._lower_is_better = lower_is_better
+        self._lower_is_better, self._online = lower_is_better, online
         self._configs: dict[Fix, Config] = {}
         if lower_is_better and pattern is None:
             raise RunnerError("--lower goes with --score. A recorded metric has its own direction.")
+
+    @functools.cached_property
+    def runner(self) -> JobRunner:
+        return launch.job_runner(self.script, [self.run], OUTPUTS, self._online)
 
     def plan(self, fix: Fix, seed: int) -> dict[str, object]:
         self.score(fix, [])  # refuses now if nothing could be compared
@@ -49,11 +54,7 @@ class ScriptSubject:
         plan = dataclasses.replace(plan, is_exact=True, points_latest=False)
         # Sets of strings must have one order in both runs of a pair.
         environment = {"PYTHONHASHSEED": str(seed % 2**32), **os.environ}
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            status = launch.run_to_end(plan, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
-            out.seek(0)
-            err.seek(0)
-            printed, complained = (each.read().decode(errors="replace") for each in (out, err))
+        status, printed, complained = launch.rerun(self.runner, plan, environment, capture=True)
         if not (path / "run.json").exists():
             last = complained.strip().rpartition("\n")[2]
             raise RunnerError(f"{self.script.name} left no run of its own (exit status {status}). {last}")
@@ -119,7 +120,7 @@ class ScriptSubject:
         except ValueError:
             found = f"matched '{text}', which is no number" if matches else "matches nothing that it printed"
             if is_first:
-                ending = printed.strip()[-200:]
+                ending = masks.message(printed[-2000:]).strip()[-200:]
                 raise HopelessError(
                     f"--score '{self._pattern.pattern}' {found}. The script ended with: {ending!r}"
                 ) from None

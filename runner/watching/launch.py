@@ -1,39 +1,61 @@
 """Start the process in which a script is watched."""
 
-import json
+import contextlib
+import os
 import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import NoReturn
 
+from runner.masking import masks
+from runner.rerun import handover, scan
+from runner.rerun.jobs import Ended, JobRunner
+from runner.trace.stored import Run
 from runner.watching import script
-from runner.watching.plan import Plan
-from runner.watching.script import PACKAGE
+from runner.watching.plan import Plan, Script
 
 
 def python_command(function: str) -> list[str]:
-    """A new interpreter, with this one's options, that calls one of our functions however we were installed."""
-    module, name = function.rsplit(".", 1)
-    code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {module}; del sys.path[0]; "
-    code += f"{module}.{name}()"
+    """A new interpreter, with this one's options, that calls one of our functions."""
     given = sys.orig_argv[1 : sys.orig_argv.index("-m")] if sys.orig_argv[1:].count("-m") else []
-    options = given if given[:1] and given[0].startswith("-") and "-c" not in given else []
-    return [sys.executable, *options, "-c", code]
+    return handover.python_command(function, given if given and given[0].startswith("-") and "-c" not in given else [])
 
 
-def command_for(plan: Plan) -> list[str]:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="hookrunner-", delete=False) as file:
-        json.dump(asdict(plan), file)
-    return [*python_command(f"{script.__name__}.main"), file.name]
+def become(plan: Plan) -> NoReturn:
+    """The script gets our process, and with it our signals and our exit status."""
+    with _command_for(plan) as (command, _):
+        os.execv(command[0], command)
 
 
-def run_to_end(plan: Plan, **options: Any) -> int:
-    """In a process of its own. If we are interrupted or terminated, it still gets to write its rows."""
-    with subprocess.Popen(command_for(plan), cwd=plan.script.cwd, **options) as process:
+def run_to_end(plan: Plan) -> int:
+    """In a process of its own. If we are interrupted, it still gets to write its rows."""
+    with _command_for(plan) as (command, fds), subprocess.Popen(command, cwd=plan.script.cwd, pass_fds=fds) as process:
         try:
             return process.wait()
         except BaseException:
             process.terminate()
             process.wait()
             raise
+
+
+def job_runner(watched: Script, earlier: Sequence[Run], home: Path, online: bool) -> JobRunner:
+    """For jobs in `home`. The `earlier` runs of the script know what it writes."""
+    listed = [paths for run in earlier if isinstance(paths := run.record.get("written"), list)]
+    written = [path for path in dict.fromkeys(str(path) for paths in listed for path in paths) if os.path.isabs(path)]
+    sources = [os.path.join(watched.cwd, watched.path)] if watched.path else []
+    return JobRunner(watched.cwd, home, written, scan.named(watched.cwd, watched.args, sources), online)
+
+
+def rerun(runner: JobRunner, plan: Plan, env: Mapping[str, str] | None = None, capture: bool = False) -> Ended:
+    """As a job, whose folder is the plan's."""
+    masks.masked(asdict(plan))  # so that its log repeats no secret
+    with _command_for(plan) as (command, fds):
+        return runner.run(command, Path(plan.folder), env, capture, fds)
+
+
+@contextlib.contextmanager
+def _command_for(plan: Plan) -> Iterator[tuple[list[str], list[int]]]:
+    with handover.offered(asdict(plan)) as descriptor:
+        yield [*python_command(f"{script.__name__}.main"), str(descriptor)], [descriptor]

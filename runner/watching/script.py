@@ -8,13 +8,13 @@ import builtins
 import contextlib
 import importlib.machinery
 import itertools
-import json
 import os
 import runpy
 import signal
 import subprocess
 import sys
 import sysconfig
+import time
 import traceback
 import types
 import warnings
@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from runner.errors import RunnerError, RunnerWarning
-from runner.watching import seeds
+from runner.rerun import handover
+from runner.watching import seeds, writes
 from runner.watching.imports import after_import
 from runner.watching.plan import EnoughSteps, Plan, Script, fingerprint
 
@@ -43,8 +44,8 @@ class Terminated(BaseException):
 
 
 def main() -> None:
-    fields = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
-    os.unlink(sys.argv[1])
+    fields = handover.taken()
+    writes.prepare()
     plan = Plan(**fields | {"script": Script(**fields["script"])})
     if plan.seed is not None:
         seeds.shift(plan.seed)
@@ -85,6 +86,7 @@ class _Watcher:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._pid = plan, os.getpid()
+        self._started = time.time()
         self._block = contextlib.ExitStack()
         self._watching: Watching | None = None
         self._error: BaseException | None = None
@@ -134,7 +136,8 @@ class _Watcher:
             if not (self._has_begun or self._error):  # whose own message must be the last
                 _say(f"{self._plan.script.name} never imported torch, so there was nothing to watch.")
             return
-        self._watching.fields["sources"] = _users_files() | self._files
+        self._watching.fields["sources"] = sources = _users_files() | self._files
+        self._watching.fields["written"] = writes.noted(self._plan.script, sources, self._started, self._watching.path)
         error = self._error
         warnings.simplefilter("default", RunnerWarning)  # whatever the script has asked for
         try:
