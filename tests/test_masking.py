@@ -69,6 +69,7 @@ def test_an_argument_is_masked_and_comes_back(line, monkeypatch):
         "'pad_token=<pad>' --eos-token '</s>' --mask_token '[MASK]' --pad_token_id 50256 --placeholder_token sks",
         "--sort-key createdAt key_dim=64 --key label --label_key=Class1 --monitor-key val/loss --key=layer1.0.weight",
         "--use_auth_token True token=false --token --lr 0.1 --no-password data.csv --token-file my.tok --token 5",
+        "--user_key user_id --secret_bits 100 --hf_key_prefix model.",
         "--keyword Cats2 --monkey Bonobo7 --passes 3 --forward-pass fused-v2 --bypass Layer3 --author Ada1815",
         "--data https://host:8080/a@b?page=2 git@host:a/b.git ssh://git@host/a --model hf_bert_base --lib sk-learn",
         "--token-dropout 0.1 --token_mixer MLP-v2 --pattern 'a*B2' risk-Model2024abcd --credentials creds.json",
@@ -139,6 +140,7 @@ def test_only_the_literal_leaves_a_line_of_code(line):
         'key = self.key(x); token = tokens[:, 0]; rows.sort(key=len); log(key="val/loss")',
         'tokenizer.pad_token = "[PAD]"; out = [batch[k] for k in ("token", "label")]',
         'get(f"https://{user}:{password}@host?token={token}", headers={"Authorization": f"Bearer {token}"})',
+        'key = f"layer-{number}"; TAG_KEY = "__float__"',
         'path = hf_hub_download(repo, token=f"{token}")',
     ],
 )

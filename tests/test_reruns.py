@@ -15,6 +15,8 @@ import pytest
 from support import LATEST, ROOT, Result, assert_refused, finish, python, record, start, wait_for
 
 from runner.rerun.jobs import JobRunner
+from runner.watching import writes
+from runner.watching.plan import Script
 
 
 def works(*command):
@@ -95,6 +97,47 @@ def test_outputs_may_lie_on_a_file_system_that_holds_no_overlay():
     assert not Path("model.pt").exists() and written_by("upper/a, b:c", "model.pt").read_text() == "job\n"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_files_of_another_owner_can_be_written():
+    Path("team/runs").mkdir(parents=True)
+    Path("team/runs/model.pt").write_text("mine ")
+    for path in ("team", "team/runs", "team/runs/model.pt"):
+        os.chown(path, 4321, 4321)
+        os.chmod(path, 0o777)
+    job = "cd team/runs; echo job | tee -a model.pt > new; cat model.pt new"
+    assert in_namespace(f'{AS_A_USER} "$@"', "-c", JOB, job) == (0, "mine job\njob\n", "")
+    assert contents("team") == {"runs/model.pt": b"mine "}
+
+
+@pytest.mark.slow
+def test_a_file_system_that_takes_no_overlay_is_an_obstacle_only_where_the_job_works():
+    """Linux stacks at most two overlays."""
+    for name in ("lower", "once", "twice", "u1", "w1", "u2", "w2"):
+        Path(name).mkdir()
+    shell = "mount -t overlay none -o lowerdir=lower,upperdir=u1,workdir=w1,userxattr once; "
+    shell += "mount -t overlay none -o lowerdir=once,upperdir=u2,workdir=w2,userxattr twice; "
+    beside = in_namespace(f'{shell} {AS_A_USER} "$@"', "-c", JOB, "echo job > twice/a")
+    assert beside.status and "Read-only file system" in beside.out and not os.listdir("u2")
+    assert "twice takes no overlay" in in_namespace(f'{shell} cd twice; {AS_A_USER} "$@"', "-c", JOB, "true").out
+
+
+def test_what_a_script_wrote_is_found_wherever_it_names(tmp_path, monkeypatch):
+    places = ["work/deep/down", "argument", "literal", "variable", "home", "linked"]
+    for name in [*places, "unnamed"]:
+        Path(name).mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OUT", str(tmp_path / "variable"))
+    Path("work/link").symlink_to("../linked")
+    Path("work/train.py").write_text(f'f"{tmp_path}/literal/step{{step}}.pt", os.getenv("OUT"), Path.home(), "/"')
+    started = Path("work/train.py").stat().st_ctime + 1e-4
+    wait_for(lambda: Path("clock").write_text("x") and Path("clock").stat().st_ctime > started)
+    for name in [*places, "unnamed"]:
+        Path(name, "model.pt").touch()
+    script = Script("train.py", None, ["--out=../argument"], str(tmp_path / "work"))
+    found = writes.noted(script, ["work/train.py"], started, Path("run"))
+    assert sorted(found) == sorted(str(tmp_path / name / "model.pt") for name in places)
+
+
 def test_a_local_server_is_still_reached():
     with socket.socket(socket.AF_UNIX) as server, tempfile.TemporaryDirectory() as folder:
         server.bind(f"{folder}/db")
@@ -139,7 +182,7 @@ from safetensors.torch import load_file, save_file
 model = torch.nn.Linear(8, 3); opt = torch.optim.SGD(model.parameters(), 0.5)
 for x in torch.randn(5, 32, 8):
     opt.zero_grad(); torch.nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward(); opt.step()
-mark, far = str(model.bias.sum().item()), pathlib.Path(os.environ["FAR"])
+mark, far = str(model.bias.sum().item()), pathlib.Path(os.environ["far".upper()])
 torch.save(model.state_dict(), "model.pt")
 save_file(model.state_dict(), far / "model.safetensors")
 assert torch.equal(load_file(far / "model.safetensors")["bias"], model.bias)

@@ -1,5 +1,6 @@
 """Tell a secret by its name: `--hf-token X` holds one, and `--max_tokens 512` or `pad_token=<pad>` does not."""
 
+import functools
 import os
 import re
 
@@ -18,16 +19,18 @@ _OF_DATA = re.compile(
     "audio|blank|bos|by|cache|class|cls|column|cond|data|delimiter|dict|end|eo[dst]|feature|first|foreign|group|image|"
     "img|index|initializer|input|instance|label|last|loss|mask|metric|modifier|monitor|next|output|pad|padding|"
     "partition|per|placeholder|primary|prompt|query|sep|separator|sort|sos|special|split|start|state|stop|target|"
-    "text|unk|unknown|video"
+    "text|tik|trigger|unk|unknown|video"
 )
 # A name that begins or ends with one of these says something about a secret, and does not hold it.
 _FIRST_WORDS = {"ask", "has", "max", "min", "n", "no", "num"}
 _LAST_WORDS = re.compile(
-    "column|count|dim|dir|env|field|file|header|len|length|limit|method|mode|name|path|size|stdin|type|url|var|weight"
+    "column|count|dim|dir|env|field|file|header|len|length|limit|method|mode|name|path|prefix|size|stdin|suffix|type|"
+    "url|var|weight"
 )
 _NO_VALUE = re.compile(
     r"(?i:true|false|yes|no|none|null|auto|)|\.\.\.|\?\?\?|\**|\$\{.*|\{\w*\}"  # a switch, a blank or a reference
     r"|<[^<>\s]*>|\[[A-Z]+\]"  # a tokenizer's
+    r"|[a-z]+_id"  # a column
     r"|(~|\.\.?)/.*|.*\.(json|pem|txt|ya?ml)"  # a file
 )
 _NUMBER = re.compile(r"[-+]?[\d_]*\.?\d+(e[-+]?\d+)?")
@@ -35,14 +38,15 @@ _ORDINARY = re.compile(r".{0,3}|[A-Z]?[a-z]{1,12}|[A-Z]?[a-z]{1,12}\d{0,2}([_./ 
 _FEWEST_DIGITS = 6  # a shorter number under `token` or `key` is an index
 
 
-def words(name: str) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
     """Of `--hf-token`, `hfToken` and `HF_TOKEN` alike."""
-    return [word.lower() for word in _WORD.findall(name)]
+    return tuple(word.lower() for word in _WORD.findall(name))
 
 
 def is_ordinary(value: str) -> bool:
     """A word, a number, or a name such as `val/loss` or `layer1.0.weight`."""
-    return bool(_ORDINARY.fullmatch(value) or _NUMBER.fullmatch(value))
+    return bool(_ORDINARY.fullmatch(value.strip("_")) or _NUMBER.fullmatch(value))
 
 
 def holds_secret(name: str, value: str) -> bool:
@@ -51,15 +55,16 @@ def holds_secret(name: str, value: str) -> bool:
     own, before = words(last), words(section.rpartition(".")[2])
     if not own or own[0] in _FIRST_WORDS or _LAST_WORDS.fullmatch(own[-1]):
         return False
-    is_named = any(map(_ALWAYS.search, own)) or own[-1] in _AT_THE_END or before in (["secrets"], ["credentials"])
+    is_named = any(map(_ALWAYS.search, own)) or own[-1] in _AT_THE_END or before in (("secrets",), ("credentials",))
     if is_named and _NUMBER.fullmatch(value):
-        return value not in ("0", "1")  # which are switches
+        is_last = bool(_ALWAYS.search(own[-1])) or own[-1] in _AT_THE_END  # `secret_bits=100` is a size
+        return is_last and value not in ("0", "1")  # which are switches
     if not (is_named or _is_credential(own, before, value)):
         return False
     return not (_NO_VALUE.fullmatch(value) or (value.startswith("/") and os.path.exists(value)))
 
 
-def _is_credential(own: list[str], before: list[str], value: str) -> bool:
+def _is_credential(own: tuple[str, ...], before: tuple[str, ...], value: str) -> bool:
     for place, word in enumerate(own):
         if not (match := _AMBIGUOUS.fullmatch(word)):
             continue
@@ -74,6 +79,6 @@ def _is_credential(own: list[str], before: list[str], value: str) -> bool:
             return True
         if is_last and not plural and kind == "token":
             return True
-        if own[place + 1 :] in ([], ["value"]) and not plural and (kind != "pat" and not is_ordinary(value)):
+        if own[place + 1 :] in ((), ("value",)) and not plural and (kind != "pat" and not is_ordinary(value)):
             return kind != "pass" or not qualifier
     return False

@@ -21,7 +21,7 @@ _AS_THEY_ARE = (Path("/dev"), Path("/proc"), Path("/sys"))  # with the GPUs' dev
 _SHARED_MEMORY = Path("/dev/shm")
 # Files that no overlay can copy when they are written are copied beforehand: up to this many bytes in each folder.
 _COPIED_NEAR, _COPIED_ELSEWHERE = 2**30, 2**24  # in or below the working directory, and not
-_MOST_ENTRIES = 5000  # of the working directory, that are looked at for other owners
+_MOST_ENTRIES = 5000  # of the places that the job is known to use, that are looked at for other owners
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ class View:
         self._stand_ins: dict[Path, int] = {}  # files that we put in the tree, with their ctime
         self._copied: dict[Path, int] = {}  # bytes, by folder
         usual = (str(cwd), str(own), "~", "/var/tmp", tempfile.gettempdir())
-        wanted = {Path(os.path.realpath(os.path.expanduser(path))) for path in (*usual, *written, *named)}
+        wanted = written | {Path(os.path.realpath(os.path.expanduser(path))) for path in (*usual, *named)}
         mounts = linux.mount_points()  # only now, since a look at a path may have mounted it
         self._split = {Path("/"), *(parent for mount in mounts for parent in mount.parents)}
         self._on_the_way = {each for path in wanted | mounts for each in (path, *path.parents)}
@@ -57,7 +57,7 @@ class View:
             self._overlaid.append(_SHARED_MEMORY)
             self._make_folder(_SHARED_MEMORY)
         if not linux.may_mount():
-            for path in sorted({*wanted, *itertools.islice(scan.below([cwd]), _MOST_ENTRIES)}):
+            for path in sorted({*wanted, *itertools.islice(scan.below([cwd, *map(Path, named)]), _MOST_ENTRIES)}):
                 self._take_over(path)
 
     def enter(self) -> None:

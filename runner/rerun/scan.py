@@ -11,20 +11,24 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _PATH_LITERAL = re.compile(r"""["']((?:/|~/|\.\./)[^"'{}%\n]+)""")
-_SKIPPED = {".git", "__pycache__", "node_modules", "site-packages", "trace.parquet", "script-files"}
+_VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]["'](\w+)""")
+_HOME = re.compile(r"""\.home\(\)|["']~["']""")
+_SKIPPED = {".git", ".cache", "__pycache__", "node_modules", "site-packages", "trace.parquet", "script-files"}
 _MOST_PER_FOLDER = 2000  # more than that is a data set, which must not hide the folders beside it
 _MOST_SECONDS = 1
 _MOST_FILES = 1000
 
 
 def named(cwd: str, arguments: Iterable[str], sources: Iterable[str]) -> list[str]:
-    """The paths that a script's arguments and code mention. For one that does not exist, its folder."""
+    """The paths that a script's arguments and code mention, also by a variable."""
     words = [word.rpartition("=")[2] for word in arguments]
     for source in sources:
         with contextlib.suppress(OSError):
-            words += _PATH_LITERAL.findall(Path(source).read_text(encoding="utf-8", errors="replace"))
+            code = Path(source).read_text(encoding="utf-8", errors="replace")
+            words += _PATH_LITERAL.findall(code) + [os.environ.get(name, "") for name in _VARIABLE.findall(code)]
+            words += ["~"] if _HOME.search(code) else []
     paths = [os.path.realpath(os.path.join(cwd, os.path.expanduser(word))) for word in words if "\0" not in word]
-    paths = [path if os.path.exists(path) else os.path.dirname(path) for path in paths]
+    paths = [path if os.path.exists(path) else os.path.dirname(path) for path in paths]  # as of a prefix
     is_system = re.compile(r"/$|/(proc|sys|dev(?!/shm))(/|$)").match
     return [path for path in dict.fromkeys(paths) if os.path.exists(path) and not is_system(path)]
 

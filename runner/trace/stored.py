@@ -145,7 +145,7 @@ def open_run(path: PathLike) -> Run:
 def with_secrets(run: Run) -> Run:
     """For whatever runs it again. The user is asked for each secret that the run needs and did not store."""
     written = _read_record(run.path, RUN_FILE)
-    needed = {field: written[field] for field in ("config", "script", "place") if field in written}
+    needed = {field: written[field] for field in ("config", "script", "place", "config_dir") if field in written}
     return dataclasses.replace(run, record=run.record | masks.restored(needed))
 
 
