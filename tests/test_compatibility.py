@@ -63,14 +63,14 @@ def test_public_names_and_signatures():
 def test_commands_spec_fields_and_config_keys():
     assert {name: " ".join(command.arguments) for name, command in {"": TRAIN, **COMMANDS}.items()} == {
         "": "overrides --multirun --config-dir --cfg",
-        "watch": "overrides --multirun --module",
+        "watch": "overrides --multirun --module --yes --online",
         "ls": "folder --all --json",
         "show": "run --json --follow",
         "targets": "overrides --config-dir --json",
         "verify": "overrides --config-dir --json",
         "resume": "run",
-        "diagnose": "run overrides --try --seeds --json --score --lower --yes",
-        "trial": "run overrides --seeds --json --score --lower --yes",
+        "diagnose": "run overrides --try --seeds --json --score --lower --yes --online",
+        "trial": "run overrides --seeds --json --score --lower --yes --online",
         "diff": "a b --json --rtol --atol",
         "replay": "run --json",
         "report": "runs --output",

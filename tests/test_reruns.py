@@ -241,3 +241,14 @@ def test_without_isolation_it_asks_and_keeps_copies(far, words):
     assert result.err.count("child.txt changed during the job") == 1
     (kept,) = (path for path in first.parent.glob("*/originals/**/*") if path.is_file())
     assert kept.is_relative_to(first) and contents(".") | {"child.txt": kept.read_bytes()} == before
+
+
+@pytest.mark.slow
+def test_an_upload_to_the_hub_stops_a_trial(cli, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    upload = "if os.path.exists('upload'):\n    import huggingface_hub; huggingface_hub.create_repo('me/model')"
+    Path("train.py").write_text(SCRIPT.partition("mark, far")[0] + upload)
+    assert cli("watch", "hooks=none", "train.py").status == 0
+    Path("upload").touch()
+    assert_refused(cli(*TRIAL[2:], "--yes"), "upload nothing", "--online")

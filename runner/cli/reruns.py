@@ -11,7 +11,8 @@ from runner.watching.plan import Script
 
 
 def ask(script: Script, runner: JobRunner, runs: int, is_answered: bool) -> None:
-    terminal.complain(f"This runs {script.name} {runs} times, in {script.cwd}. {_risk(runner)}", "yellow")
+    often = "once" if runs == 1 else f"{runs} times"
+    terminal.complain(f"This runs {script.name} {often}, in {script.cwd}. {_risk(runner)}", "yellow")
     if is_answered:
         return
     if not (sys.stdin and sys.stdin.isatty()):
@@ -32,7 +33,7 @@ def _risk(runner: JobRunner) -> str:
             "Each run writes to a folder of its own, so your files stay as they are. "
             "Its other side effects, such as a write to a database server, are repeated."
         )
-    known = f"{some(terminal.short(Path(path)) for path in runner.written)} and " if runner.written else ""
+    known = f"{some(terminal.short(Path(path)) for path in runner.written)}, and of " if runner.written else ""
     return (
         f"The runs cannot be isolated from your files here ({runner.obstacle}), and each repeats the script's side "
         f"effects. A copy is kept first of {known}whatever Python, torch or safetensors is about to write. "

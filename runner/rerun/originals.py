@@ -82,8 +82,7 @@ def _keep(job: Path, path: Path) -> bool:
 
 def _put_back(path: Path, original: Path, own: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        with contextlib.suppress(OSError):
-            path.rmdir()
+        path.rmdir()
     elif os.path.lexists(path):
         _copy(path, own)
         if path.is_symlink() or original.is_symlink() or not original.is_file():

@@ -61,6 +61,11 @@ class ScriptSubject:
         problem = stored.open_run(path).record.get("error", "")
         if is_first and status == RunnerError.exit_status and not problem.startswith("SystemExit"):
             raise HopelessError(problem)  # It is we who have refused the fix.
+        if is_first and "HF_HUB_OFFLINE" in problem and not self._online:
+            raise HopelessError(
+                f"{self.script.name} needs the Hugging Face hub, which reruns turn off so that they upload nothing. "
+                "Add --online to allow it, or watch the script again without its upload or login."
+            )
         if self._pattern and not status:
             self._store_score(path, printed, complained, is_first)
 
