@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from runner.errors import RunnerError, RunnerWarning
+from runner.masking import masks
 from runner.rerun import handover
 from runner.watching import seeds, writes
 from runner.watching.imports import after_import
@@ -191,7 +192,7 @@ def _past_our_frames(path: str, line: int) -> tuple[str, int]:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.__stderr__, flush=True)
+    print(masks.message(message), file=sys.__stderr__, flush=True)
 
 
 @contextlib.contextmanager
