@@ -10,6 +10,7 @@ gets a warning.
 import argparse
 import contextlib
 import io
+import os
 import runpy
 import sys
 import tempfile
@@ -21,31 +22,40 @@ import pandas as pd
 import runner
 from benchmarks import zoo_cases, zoo_scripts
 from benchmarks.zoo_scripts import Script
-from runner.errors import RunnerWarning, suggest
+from runner.errors import suggest
+from runner.specs import load
+from runner.trace import stored
+from runner.trace.notes import Code
+from runner.watching import plan, watcher
 
 SCRIPTS = zoo_scripts.FAULTY | zoo_scripts.HEALTHY
 FAULTS = [*zoo_cases.FAULTS, *zoo_scripts.FAULTY]
 HEALTHY = [*zoo_cases.HEALTHY, *zoo_scripts.HEALTHY]
 
 
-def watch(script: Script, path: Path, seed: int = 0) -> None:
+def watch(script: Script, path: Path, seed: int, checks_model: bool) -> None:
     """Run it in this process, as train.py in the working directory."""
     file = Path(f"{path.name}.py")
     file.write_text(script.text.replace("manual_seed(0)", f"manual_seed({seed})"))
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), runner.watch(path=path):
+    block = plan.Plan(plan.Script(cwd=os.getcwd()), {}, [], str(path.absolute()), points_latest=False)
+    watching = watcher.watching(block, load.load_specs("health"), among_existing=False, checks_model=checks_model)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), watching:
         runpy.run_path(str(file), run_name="__main__")
 
 
-def findings(name: str, path: Path, seed: int) -> pd.DataFrame:
+def findings(name: str, path: Path, seed: int, checks_model: bool = False) -> pd.DataFrame:
+    """`checks_model`: with the checks that call the model, as a config's run has them."""
     if not path.exists():
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns of some of these faults too
-            warnings.filterwarnings("error", ".*stopped recording", RunnerWarning)
             if name in SCRIPTS:
-                watch(SCRIPTS[name], path, seed)
+                watch(SCRIPTS[name], path, seed, checks_model or SCRIPTS[name].needs_calls)
             elif name in zoo_cases.FAULTS:
                 zoo_cases.FAULTS[name].train(path, seed)
             else:
                 zoo_cases.HEALTHY[name](path, seed)
+    for note in stored.open_run(path).notes:
+        if note.code == Code.FAILED:
+            raise RuntimeError(f"{name}: {note.reason}")
     return runner.diagnose(path)
 
 

@@ -12,6 +12,7 @@ import importlib
 import os.path
 from typing import TYPE_CHECKING, Any
 
+from runner import streams
 from runner.errors import RunnerError
 
 if TYPE_CHECKING:
@@ -60,7 +61,8 @@ if not os.path.isdir(os.path.join(__path__[0], "conf")):
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with streams.kept():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

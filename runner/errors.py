@@ -1,5 +1,6 @@
 """Errors and warnings for users. Each names its cause and the fix."""
 
+import contextlib
 import difflib
 import warnings
 from collections.abc import Iterable
@@ -25,6 +26,12 @@ class RunnerWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, RunnerWarning, stacklevel=3)
+
+
+def tell(message: str) -> None:
+    """A warning from inside the user's training. No filter of theirs hides it, or turns it into an exception."""
+    with contextlib.suppress(OSError, ValueError):  # stderr may be on the full disk too, or be closed
+        warnings.showwarning(RunnerWarning(message), RunnerWarning, "hookrunner", 0)
 
 
 def some(items: Iterable[object], most: int = 4) -> str:

@@ -205,3 +205,32 @@ def test_a_users_statistic_can_harm_nothing():
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(runner.RunnerError, match="not one real number"):
         through({"stats": "torch.abs"}, 1, 2)
+
+
+class Doubles(nn.Module):
+    def forward(self, x):
+        return x.mul_(2).relu_()
+
+
+@pytest.mark.parametrize("kind", ["input", "output"])
+@pytest.mark.parametrize("uses_result", [True, False])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_change_reaches_the_caller_of_a_module_that_works_in_place(kind, uses_result, mode):
+    def forward(self, x):
+        result = self.act(hidden := self.fc(x))
+        return result if uses_result else hidden
+
+    model = Net(forward, fc=linear([3]), act=Doubles())
+    with watched(model, {"target": "act", "kind": kind, "action": "scale", "factor": 5}), mode():
+        outputs = [model(torch.ones(1)) for _ in range(2)]
+        if mode is torch.enable_grad:
+            sum(outputs).backward()
+            assert model.fc.weight.grad.item() == 20
+    assert [each.item() for each in outputs] == [30, 30]
+
+
+def test_a_module_still_adds_to_the_callers_list_when_a_tensor_in_it_is_changed():
+    model, cache = Net(lambda self, cache: cache.append(cache[0] + 1) or cache[1]), [torch.ones(1)]
+    with watched(model, {"target": ".", "kind": "input", "action": "scale", "factor": 5}):
+        assert model(cache).item() == 6
+    assert [each.item() for each in cache] == [1, 6]

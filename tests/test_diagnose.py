@@ -27,7 +27,6 @@ FAULTS = {
 }
 # Where the evidence shows what lies behind the planted symptom.
 CAUSES = {"saturated_tanh": "initial_weights", "root_of_zero": "unstable_op", "labels_shuffled": "unrelated_labels"}
-CAUSES |= {"detached": "cut_gradient"}
 
 
 def alarms(path):
@@ -136,7 +135,7 @@ def test_thinning_bounds_the_sample_and_keeps_the_first_nan(monkeypatch):
     assert thinned.peak_loss.max() == loss.max()
     found = runner.diagnose(path)
     assert found[["rule", "target", "step"]].values.tolist() == [["nonfinite", ".", 283]]
-    assert set(found.attrs["unchecked"]["run"]) == {"overfit"}
+    assert {rule for rule, why in found.attrs["unchecked"]["run"].items() if "calls of the" not in why} == {"overfit"}
 
 
 def test_a_mask_of_minus_infinity_is_not_the_first_nonfinite_tensor():

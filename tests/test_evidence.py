@@ -1,11 +1,8 @@
 """The evidence and the rules that name causes: on the zoo's scripts, and against plain PyTorch."""
 
 import json
-import random
-import threading
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,10 +11,8 @@ from torch import nn
 import runner
 from benchmarks import zoo, zoo_scripts
 from runner.errors import RunnerError
-from runner.evidence import copies
 from runner.trace import evidence
 
-pytestmark = pytest.mark.filterwarnings("error:.*stopped recording")
 QUICK = ("softmax_twice", "never_cleared", "no_causal_mask", "drawn_apart", "decay_wins", "accumulation", "adversarial")
 ONE_FOR_EACH_RULE = {script.rule: name for name, script in reversed(zoo_scripts.FAULTY.items())}.values()
 
@@ -37,6 +32,12 @@ def test_the_first_finding_names_the_cause_and_its_line_and_a_healthy_script_get
     assert script.line in found["code"][0] and found["code"][0] == script.text.splitlines()[int(line) - 1].strip()
 
 
+@pytest.mark.parametrize("name", tiers(zoo_scripts.HEALTHY))
+def test_the_checks_that_call_the_model_warn_of_no_healthy_script(name):
+    found = zoo.findings(name, Path("train"), seed=1, checks_model=True)
+    assert list(found["rule"][found["severity"] != "info"]) == []
+
+
 def train(model, hooks="health", steps=25, lr=0.1):
     torch.manual_seed(1)
     sgd = torch.optim.SGD(model.parameters(), lr)
@@ -50,50 +51,31 @@ def train(model, hooks="health", steps=25, lr=0.1):
     return session.path
 
 
-class Noisy(nn.Module):
-    """Draws from every generator that it can reach, prints, and counts its calls."""
-
-    def __init__(self, generator):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.ReLU(), nn.Linear(8, 3))
-        self.noise, self.calls = lambda: torch.rand((), generator=generator), 0
-
-    def forward(self, x):
-        self.calls += 1
-        print("called")
-        return self.layers(x + (self.noise() + random.random() + np.random.rand()) / 100)
-
-
-def test_the_checks_on_a_copy_leave_no_trace_in_the_real_run(capsys):
-    def outcome(hooks):
-        random.seed(0)
-        np.random.seed(0)
-        generator, heard = torch.Generator().manual_seed(0), []
-        model = Noisy(generator)
-        model.layers[0].register_forward_hook(lambda *_: heard.append(1))
-        path = train(model, hooks)
-        draws = torch.rand(()), torch.rand((), generator=generator), random.random(), np.random.rand()
-        state = [each.tolist() for each in model.state_dict().values()]
-        return path, (draws, state, model.calls, model.training, len(heard), capsys.readouterr().out)
-
-    (plain_path, plain), (path, checked) = outcome([]), outcome("health")
-    assert checked == plain
-    (probe,) = evidence.read(path).probes
-    assert not probe.skipped and probe.dropout_rate == 0.5
-    assert not (plain_path / evidence.FILE).exists()
+def test_a_session_says_which_rules_need_calls_of_the_model_and_takes_its_patches_off():
+    path = train(nn.Linear(4, 3))
+    unchecked = runner.diagnose(path).attrs["unchecked"]["run"]
+    assert "calls of the model" in unchecked["mixed_samples"] and "loss_input" not in unchecked
+    assert not evidence.read(path).probes and not (train(nn.Linear(4, 3), []) / evidence.FILE).exists()
     assert not torch.is_anomaly_enabled() and not hasattr(nn.init.zeros_, "__wrapped__")
 
 
-@pytest.mark.parametrize(("problem", "words"), [("lock", "cannot be copied"), ("size", "weights take more")])
-def test_a_model_that_cannot_be_copied_is_skipped_with_the_reason(problem, words, monkeypatch):
-    model = nn.Linear(4, 3)
-    if problem == "lock":
-        model.lock = threading.Lock()
-    else:
-        monkeypatch.setattr(copies, "MOST_BYTES", 10)
-    unchecked = runner.diagnose(train(model)).attrs["unchecked"]["run"]
-    assert words in unchecked["mixed_samples"] and "loss_input" not in unchecked
+@pytest.mark.parametrize("weights", [torch.ones, torch.rand, lambda count: (torch.rand(count) > 0.2).float()])
+def test_sample_weights_do_not_make_a_policy_gradient(weights):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    adam = torch.optim.Adam(model.parameters())
+    with runner.attach(model, [{"kind": "evidence"}], "run", optimizer=adam) as session:
+        for x, y in zip(torch.randn(300, 32, 8), torch.randint(4, (300, 32))):
+            adam.zero_grad()
+            (F.cross_entropy(model(x), y, reduction="none") * weights(32)).mean().backward()
+            adam.step()
+            session.step()
+    assert {"unrelated_labels", "loss_stalled"} <= set(runner.diagnose("run")["rule"])
+
+
+def test_the_rules_that_a_policy_gradient_silences_are_listed():
+    name = next(name for name, script in zoo_scripts.HEALTHY.items() if script.program == "rewards")
+    assert "policy" in zoo.findings(name, Path("train"), seed=1).attrs["unchecked"]["train"]["loss_stalled"]
 
 
 class OwnDropout(nn.Dropout):

@@ -176,15 +176,16 @@ def test_a_disk_that_takes_no_more_is_a_clear_error(more):
     assert not list(Path("run").rglob(".partial*"))
 
 
-def test_a_failing_writer_stops_the_users_loop_and_does_not_hang():
+def test_a_failing_writer_neither_stops_the_users_loop_nor_hangs(monkeypatch):
+    monkeypatch.setattr(writer, "MAX_ROWS", 100)
     model = nn.Identity()
-    with pytest.raises(runner.RunnerError, match="Cannot write"), runner.attach(model, "activations", "run") as session:
+    with pytest.warns(match="Cannot write") as said, runner.attach(model, "activations", "run") as session:
         shutil.rmtree("run/trace.parquet")
-        for _ in range(3 * writer.MAX_ROWS):  # more than the queue takes
+        for _ in range(300):  # more than the queue takes
             model(torch.ones(1))
             session.step()
-        pytest.fail("the error came only at the end")
-    assert record("run")["status"] == "failed"
+    assert len(said) == 1 and (record("run")["status"], record("run")["steps"]) == ("finished", 300)
+    assert "Cannot write" in record("run")["notes"][0]["reason"]
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def test_micro_batches_are_summed_before_one_change():
     assert model.weight.item() == 4
 
 
-def test_grads_ready_reads_before_clipping():
+def test_grads_ready_reads_what_the_loop_has_made_of_the_gradient():
     model = linear([1])
     optimizer = sgd(model)
     with watched(model, save(".", "param_grad"), optimizer=optimizer, step=False) as seen:
@@ -45,11 +45,13 @@ def test_grads_ready_reads_before_clipping():
             optimizer.zero_grad()
             model(torch.tensor([8.0])).backward()
             if call_it:
+                model.weight.grad.data /= 2
                 seen.session.grads_ready()
             nn.utils.clip_grad_value_(model.parameters(), 2)
             optimizer.step()
             seen.session.step()
-    assert seen.values() == [[[8]], [[2]]]
+    assert seen.values() == [[[4]], [[8]]]
+    assert list(seen.trace.seq) == [0, 1]
 
 
 @pytest.mark.parametrize("fused", [False, True])

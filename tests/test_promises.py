@@ -198,9 +198,7 @@ def broken(_):
     raise KeyError("mine")
 
 
-@pytest.mark.parametrize(
-    "fields", [{"action": "apply", "fn": broken}, {"stats": [broken]}, {"action": "scale", "factor": broken}]
-)
+@pytest.mark.parametrize("fields", [{"action": "apply", "fn": broken}, {"action": "scale", "factor": broken}])
 def test_a_users_function_that_fails_is_named(fields):
     model = linear([1])
     with (

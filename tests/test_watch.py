@@ -12,10 +12,11 @@ from torch import nn
 from watching import Net, assert_untouched
 
 import runner
-from runner.cli import watch as watch_command
+from runner.cli import watched as watch_command
 
 ROWS = [{"target": "**", "leaf": True, "kind": "output"}, {"target": "**", "kind": "param_grad"}]
 X, Y = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)), torch.arange(8) % 3
+HELD_OUT = X + 1
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,7 @@ def train(model, accumulate=1, steps=3):
         scheduler.step()
         model.eval()
         with torch.no_grad():
-            summed = sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in zip(X.split(3), Y.split(3)))
+            summed = sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in zip(HELD_OUT.split(3), Y.split(3)))
         seen["loss"].append(total), seen["accuracy"].append(right / 8), seen["held_out"].append(summed.item() / 8)
     return seen
 
@@ -78,7 +79,7 @@ def test_steps_gradients_and_metrics_are_those_of_the_loop_and_no_bit_changes(ac
     for name in ("loss", "accuracy", "lr"):
         assert list(training[name]) == pytest.approx(expected[name])
     assert list(held_out.step) == [0, 1, 2] and list(held_out.loss) == pytest.approx(expected["held_out"])
-    assert record("run")["metrics"]["accuracy"] == (plain(X).argmax(1) == Y).float().mean().item()
+    assert record("run")["metrics"]["accuracy"] == (plain(HELD_OUT).argmax(1) == Y).float().mean().item()
     assert (record("run")["steps"], record("run")["status"]) == (3, "finished")
 
 
@@ -155,7 +156,7 @@ def test_an_evaluation_in_train_mode_with_gradients_on_is_held_out_in_each_fold(
                 (loss := F.cross_entropy(scores := model(X), Y)).backward()
                 optimizer.step()
                 losses.append(loss.item()), accuracies.append((scores.argmax(1) == Y).float().mean().item())
-                held_out.append(sum(F.cross_entropy(model(X + shift), Y).item() for shift in range(12)) / 12)
+                held_out.append(sum(F.cross_entropy(model(X + shift), Y).item() for shift in range(1, 13)) / 12)
     metrics = runner.load_metrics(session)
     assert list(metrics.query("phase == 'train'").loss) == losses
     assert list(metrics.query("phase == 'train'").accuracy) == accuracies
@@ -233,7 +234,7 @@ def test_a_torchscript_model_has_its_parameters_read():
             optimizer.step()
         with torch.no_grad():
             held_out = F.l1_loss(model(X), X[:, :3]).item()
-    assert record("run")["metrics"]["loss"] == pytest.approx(held_out)
+    assert record("run")["metrics"]["l1_loss"] == pytest.approx(held_out)  # by its name, since training has another
     assert list(runner.load(session).norm) == pytest.approx(norms)
     assert "TorchScript" in str(record("run")["notes"])
 

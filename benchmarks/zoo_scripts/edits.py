@@ -13,6 +13,7 @@ class Script:
     edits: tuple[Edit, ...]
     rule: str = ""  # of the first finding; none for a healthy script
     line: str = ""
+    needs_calls: bool = False  # Its fault shows only in the checks that call the model, which `watch` does not make.
 
     @property
     def text(self) -> str:
@@ -26,6 +27,10 @@ class Script:
 
 def fault(rule: str, line: str, program: str, *edits: Edit) -> Script:
     return Script(program, edits, rule, line)
+
+
+def called(rule: str, line: str, program: str, *edits: Edit) -> Script:
+    return Script(program, edits, rule, line, needs_calls=True)
 
 
 def healthy(program: str, *edits: Edit) -> Script:

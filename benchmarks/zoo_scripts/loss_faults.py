@@ -1,6 +1,6 @@
 """Faults of the loss."""
 
-from benchmarks.zoo_scripts.edits import DICE, ONE_HOT, SGD, after, data, error, fault, loss, output
+from benchmarks.zoo_scripts.edits import DICE, ONE_HOT, SGD, after, called, data, error, fault, loss, output
 
 FAULTY = {
     "softmax_twice": fault("loss_input", ".softmax", "classify", output("self.head(x).softmax(1)"), SGD),
@@ -129,7 +129,7 @@ FAULTY = {
     "generator_helps": fault(
         "wrong_sign", "critic(fake),", "adversarial", ("critic(fake), real_label", "critic(fake), fake_label")
     ),
-    "nothing_keeps_apart": fault(
+    "nothing_keeps_apart": called(
         "collapse",
         "loss =",
         "siamese",

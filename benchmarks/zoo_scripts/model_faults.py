@@ -1,6 +1,6 @@
 """Faults of the model."""
 
-from benchmarks.zoo_scripts.edits import ATTENDS, SGD, batch_norm, dropout, fault, output, prepared
+from benchmarks.zoo_scripts.edits import ATTENDS, SGD, batch_norm, called, dropout, fault, output, prepared
 
 FAULTY = {
     "plain_list": fault(
@@ -35,17 +35,17 @@ FAULTY = {
         SGD,
     ),
     "keep_probability": fault("dropout", "Dropout", "classify", dropout(0.95)),
-    "dropout_always_on": fault("dropout", "F.dropout", "classify", output("self.head(F.dropout(x))")),
-    "statistics_never_move": fault("batch_norm", "BatchNorm", "classify", batch_norm(", momentum=1e-4")),
-    "batch_taken_for_time": fault("mixed_samples", "nn.GRU", "sequences", (", batch_first=True", "")),
-    "view_for_transpose": fault(
+    "dropout_always_on": called("dropout", "F.dropout", "classify", output("self.head(F.dropout(x))")),
+    "statistics_never_move": called("batch_norm", "BatchNorm", "classify", batch_norm(", momentum=1e-4")),
+    "batch_taken_for_time": called("mixed_samples", "nn.GRU", "sequences", (", batch_first=True", "")),
+    "view_for_transpose": called(
         "mixed_samples",
         ".view",
         "sequences",
         (", batch_first=True", ""),
         ("self.reader(self.tokens(ids))[0]", "self.reader(self.tokens(ids).view(-1, len(ids), 16))[0].transpose(0, 1)"),
     ),
-    "places_by_sample": fault(
+    "places_by_sample": called(
         "mixed_samples",
         "self.places[",
         "language",
@@ -58,8 +58,8 @@ FAULTY = {
         "language",
         ("model(given).flatten(0, 1), wanted.flatten()", "model(given).view(24, 16, 12), wanted"),
     ),
-    "no_causal_mask": fault("future_leak", "self.block =", "language", ("self.block(x, mask)", "self.block(x)")),
-    "reads_the_padding": fault(
+    "no_causal_mask": called("future_leak", "self.block =", "language", ("self.block(x, mask)", "self.block(x)")),
+    "reads_the_padding": called(
         "padding",
         "states[:, -1]",
         "sequences",
@@ -67,7 +67,7 @@ FAULTY = {
         ("nn.GRU", "nn.RNN"),
         ("states[torch.arange(len(ids)), (ids != 0).sum(1) - 1]", "states[:, -1]"),
     ),
-    "reads_padded_frames": fault(
+    "reads_padded_frames": called(
         "padding",
         "states[:, -1]",
         "sequences",
@@ -77,17 +77,17 @@ FAULTY = {
         ("states[torch.arange(len(ids)), (ids != 0).sum(1) - 1]", "states[:, -1]"),
         ("model = Reader()", "ids = F.one_hot(ids)[..., 1:].float()\nmodel = Reader()"),
     ),
-    "reads_the_first_step": fault(
+    "reads_the_first_step": called(
         "ignored_input",
         "states[:, 0]",
         "sequences",
         ("states[torch.arange(len(ids)), (ids != 0).sum(1) - 1]", "states[:, 0]"),
     ),
-    "no_positions": fault("order_blind", "self.reader =", "sequences", *ATTENDS),
-    "detached_inside": fault("cut_gradient", "detach", "classify", output("self.head(x.detach())")),
-    "through_numpy": fault("cut_gradient", ".data", "classify", output("self.head(torch.from_numpy(x.data.numpy()))")),
-    "result_dropped": fault("cut_gradient", "layer(x)", "classify", ("x = F.relu(layer(x))", "F.relu(layer(x))")),
-    "under_no_grad": fault(
+    "no_positions": called("order_blind", "self.reader =", "sequences", *ATTENDS),
+    "detached_inside": called("cut_gradient", "detach", "classify", output("self.head(x.detach())")),
+    "through_numpy": called("cut_gradient", ".data", "classify", output("self.head(torch.from_numpy(x.data.numpy()))")),
+    "result_dropped": called("cut_gradient", "layer(x)", "classify", ("x = F.relu(layer(x))", "F.relu(layer(x))")),
+    "under_no_grad": called(
         "cut_gradient",
         "self.first(x)",
         "classify",
@@ -101,8 +101,8 @@ FAULTY = {
         "swapped_axes", "x.view", "attend", ("view(len(x), -1, 3, 8).transpose(1, 2)", "view(len(x), 3, x.shape[1], 8)")
     ),
     "pixels_by_view": fault("swapped_axes", "loss =", "segment", (".permute(0, 2, 3, 1).reshape", ".view")),
-    "mask_inverted": fault("padding", "masked_fill", "attend", ("ids == 0", "ids != 0")),
-    "scores_unscaled": fault(
+    "mask_inverted": called("padding", "masked_fill", "attend", ("ids == 0", "ids != 0")),
+    "scores_unscaled": called(
         "unscaled_attention",
         "scores = self",
         "attend",

@@ -18,6 +18,6 @@ health_ops:
 # A prime period meets an optimizer that steps only every 2nd, 4th or 10th time.
 health_updates: {target: "**", kind: [param, update], phase: train, every: 7, optional: true}
 health_histograms: {target: "**", leaf: true, kind: output, stats: [hist], phase: train, every: 50}
-# The loss and its graph, the loop's events, checks on a copy of the model, the data, and the optimizer's steps.
-# To leave out the copy: +hooks.health_evidence.slot=[loss,loop,data,updates]
+# The loss and its graph, the loop's events, the data, and the optimizer's steps. A config's run also checks its model
+# with changed inputs. To leave that out: +hooks.health_evidence.slot=[loss,loop,data,updates]
 health_evidence: {kind: evidence}

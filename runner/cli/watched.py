@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.cli import terminal
-from runner.errors import some
+from runner import streams
+from runner.errors import some, tell
 from runner.specs import load
 from runner.trace import folder, stored
 from runner.trace.notes import Code
@@ -30,7 +30,8 @@ def watch(hooks: object = "health", path: stored.PathLike | None = None) -> Iter
 
     It finds the models, optimizers and steps by itself. `hooks` and `path` are those of `attach`.
     """
-    from runner.watching import watcher
+    with streams.kept():
+        from runner.watching import watcher
 
     wanted = (folder.dated_path() if path is None else Path(path).expanduser()).absolute()
     is_in_outputs = wanted.is_relative_to(folder.OUTPUTS.absolute())
@@ -40,24 +41,31 @@ def watch(hooks: object = "health", path: stored.PathLike | None = None) -> Iter
         with watcher.watching(plan, load.load_specs(hooks), among_existing=True) as found:
             yield found
     finally:
-        if found and not found.rank:
-            with contextlib.redirect_stdout(sys.stderr):
-                _summarise(found.path)
+        if found and found.is_summarised:
+            with streams.kept(), contextlib.redirect_stdout(sys.stderr):
+                _try_to_summarise(found.path)
 
 
 def summarise() -> None:
     """Runs in a process of its own once the script has ended, so that none of the script's state can get in its way."""
     del sys.path[0]  # the working directory, whose modules may have the names of libraries
-    _summarise(Path(sys.argv[1]))
+    _try_to_summarise(Path(sys.argv[1]))
+
+
+def _try_to_summarise(path: Path) -> None:
+    try:
+        _summarise(path)
+    except Exception as error:
+        tell(f"The run could not be summarised: {folder.describe(error)}")
 
 
 def _summarise(path: Path) -> None:
-    from runner.cli import diagnose
+    from runner.cli import diagnose, terminal
 
     run = stored.open_run(path)
     unseen: dict[str, list[str]] = {}
     for note in run.notes:
-        if note.code not in _OF_NO_CONCERN:
+        if note.code not in (*_OF_NO_CONCERN, Code.FAILED):  # A failure has been said already.
             unseen.setdefault(note.reason, []).append("the model" if note.target == "." else note.target)
     terminal.say()
     for reason, targets in unseen.items():
@@ -65,4 +73,6 @@ def _summarise(path: Path) -> None:
     if run.metrics:
         terminal.say(terminal.pairs(run.metrics))
     terminal.say(f"Run {run.status}: {run.record['steps']:,} steps, in {terminal.short(run.path)}")
+    if any(note.code == Code.FAILED for note in run.notes):
+        terminal.say("A part of it was not recorded. `show` says which.", "yellow")
     diagnose.closing_findings(run)

@@ -2,7 +2,7 @@
 
     loss     what each loss is given, and the graph behind it            losses, predictions, graphs
     loop     the order of clearing, backward, clipping and steps         loop
-    copy     checks on a copy of the model                               probing, checks, cuts, copies
+    copy     checks of the model with a copy of one batch                probing, checks, cuts, subject
     data     fingerprints of the batches                                 batches, fingerprints
     updates  an account of the optimizer's steps, and of every weight    updates, weights, writes
 
@@ -16,6 +16,7 @@ from runner.evidence.loop import Loop
 from runner.evidence.losses import Losses
 from runner.evidence.notebook import Notebook
 from runner.evidence.optimizers import Optimizers
+from runner.evidence.origins import PART
 from runner.evidence.probing import Probing
 from runner.evidence.updates import Updates
 from runner.evidence.weights import Weights
@@ -25,11 +26,18 @@ from runner.hooks.session import Session
 from runner.trace.evidence import PARTS
 
 
-def observers(session: Session) -> list[Observer]:
-    """Rank 0 alone records: the others hold the same weights, and see like data."""
-    parts = _asked_for(session)
-    if not parts or session.ranks.rank:
-        return []
+def observe(session: Session, checks_model: bool = False) -> None:
+    """Rank 0 alone records: the others hold the same weights, and see like data.
+
+    The part `copy` calls the model, which merely watching never does. It is left out unless `checks_model`.
+    """
+    parts = [part for part in _asked_for(session) if checks_model or part != "copy"]
+    if parts and not session.ranks.rank:
+        for observer in session.boundary.call(_recorders, session, parts, part=PART) or ():
+            session.observe(observer)
+
+
+def _recorders(session: Session, parts: list[str]) -> list[Observer]:
     notebook = Notebook(session, parts)
     calls, optimizers = Calls(notebook), Optimizers(notebook)
     found: list[Observer] = [notebook.backward, calls, optimizers]
@@ -43,7 +51,7 @@ def observers(session: Session) -> list[Observer]:
     if {"data", "copy"} & set(parts):
         batches = Batches(notebook, calls)
         if "copy" in parts:
-            Probing(notebook, calls, batches)
+            found.append(Probing(notebook, calls, batches))
     return [*found, notebook]
 
 

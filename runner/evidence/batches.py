@@ -1,17 +1,18 @@
 """The fourth kind of evidence: keep a bounded part of the sampled batches in memory, and store their fingerprint."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from runner.evidence import fingerprints
+from runner.evidence import excerpts, fingerprints
 from runner.evidence.calls import Batch, Calls, Site
 from runner.evidence.fingerprints import Rows, Stream
-from runner.evidence.notebook import Notebook
+from runner.evidence.notebook import MOST_VALUES, Notebook
+from runner.record.stats import moments
 
 ROWS, FIRST_ROWS = 64, 512  # of a batch; the first may be the whole data set
 MOST_COLUMNS = 1024
@@ -43,7 +44,8 @@ class Batches:
 
     def rows_recur(self, site: Site) -> bool:
         """Whether slices along the first axis have come again in other batches, as samples do."""
-        return bool(site.record.data and site.record.data.repeats)
+        with np.errstate(all="ignore"):
+            return site in self._streams and bool(fingerprints.of(self._streams[site]).repeats)
 
     def _keep(self, batch: Batch) -> None:
         self._latest = None
@@ -52,17 +54,14 @@ class Batches:
         given = batch.inputs[0].detach()
         stream = self._streams.setdefault(batch.site, Stream(list(given.shape), given.is_floating_point()))
         stride = -(-len(given) // (ROWS if stream.batches else FIRST_ROWS))
-        rows = given[::stride].flatten(1) if given.dim() > 1 else given[::stride, None]
+        width = given.numel() // len(given)
         # An odd stride meets every column of an image.
-        values = _array(
-            rows[:, :: rows.shape[1] // (MOST_COLUMNS + 1) + 1 | 1] if rows.shape[1] > MOST_COLUMNS else rows
-        )
+        values = _array(excerpts.cells(given, width, stride, width // (MOST_COLUMNS + 1) + 1 | 1))
         if stream.is_float and not stream.nonfinite and not given.sum().isfinite():
-            bad = ~given.isfinite().reshape(len(given), -1)
-            stream.nonfinite, stream.nonfinite_step = int(bad.sum()), batch.step
-            stream.nonfinite_features = int(bad.all(0).sum())
+            stream.nonfinite = sum(int((~block.isfinite()).count_nonzero()) for block in moments.blocks(given))
+            stream.nonfinite_step, stream.nonfinite_features = batch.step, int((~np.isfinite(values)).all(0).sum())
         if not stream.batches and stream.is_float and given.dim() == 4 and given.shape[1] in (3, 4):
-            stream.interleaving = fingerprints.interleaving(_array(given[:8, :, :64]))
+            stream.interleaving = fingerprints.interleaving(_array(given[:8, :, :64, :512]))
         if len(stream.batches) >= MOST_BATCHES:
             del stream.batches[MOST_BATCHES // 2]
         self._latest = Rows(values, len(given), stride, batch.site.record.calls)
@@ -78,31 +77,40 @@ class Batches:
             self.alignments[site] = found if self.alignments.get(site, found) == found else None
             self._looks[site] += 1
         if target.numel() % rows.batch_size == 0:
-            rows.targets = _array(target.reshape(rows.batch_size, -1)[:: rows.stride, :MOST_COLUMNS])
-            rows.ignored = ignored
+            targets = excerpts.cells(target, target.numel() // rows.batch_size, rows.stride, 1, MOST_COLUMNS)
+            rows.ignored, rows.targets = ignored, _array(targets)
+            self._changed.add(site)
 
-    def _conclude(self, is_last: bool) -> None:
+    def _conclude(self) -> None:
+        """Training goes on meanwhile, so this works on the batches that there are now."""
+        changed = {self._changed.pop() for _ in range(len(self._changed))}
+        streams = {
+            site: dataclasses.replace(each, batches=list(each.batches)) for site, each in [*self._streams.items()]
+        }
+        streams = {site: each for site, each in streams.items() if each.batches}
         with np.errstate(all="ignore"):
-            for site in self._changed:
-                data = site.record.data = fingerprints.of(self._streams[site])
+            for site in changed:
+                data = site.record.data = fingerprints.of(streams[site])
                 alignment = self.alignments.get(site)
                 data.target_offset = alignment.offset if alignment else None
-            for site, stream in self._streams.items():
-                training = self._training_site(site)
-                if training and site.record.data and self._changed & {site, training}:
+            for site, stream in streams.items():
+                training = _training_site(site, streams)
+                if training and site.record.data and changed & {site, training}:
                     site.record.data.trained_on = training.place
-                    fingerprints.compare(site.record.data, stream, self._streams[training])
-        self._changed.clear()
+                    fingerprints.compare(site.record.data, stream, streams[training])
+                elif site.record.data and not training:  # It may have been reached since.
+                    site.record.data.trained_on = None
 
-    def _training_site(self, site: Site) -> Site | None:
-        """For calls that nothing is learned from: the latest that trained the same model, or else one of its class."""
-        if site.record.reached:
-            return None
-        shape, model = self._streams[site].shape[1:], site.model()
-        trained = [each for each in self._streams if each.record.reached and self._streams[each].shape[1:] == shape]
-        own = [each for each in trained if each.record.model == site.record.model]
-        alike = [each for each in trained if type(each.model()) is type(model)]
-        return max(own or alike, key=lambda each: each.record.last_step, default=None)
+
+def _training_site(site: Site, streams: dict[Site, Stream]) -> Site | None:
+    """For calls that nothing is learned from: the latest that trained the same model, or else one of its class."""
+    if site.record.reached:
+        return None
+    shape, model = streams[site].shape[1:], site.model()
+    trained = [each for each in streams if each.record.reached and streams[each].shape[1:] == shape]
+    own = [each for each in trained if each.record.model == site.record.model]
+    alike = [each for each in trained if type(each.model()) is type(model)]
+    return max(own or alike, key=lambda each: each.record.last_step, default=None)
 
 
 def _alignment(inputs: list[Tensor], target: Tensor, ignored: int | None) -> Alignment | None:
@@ -117,6 +125,8 @@ def _alignment(inputs: list[Tensor], target: Tensor, ignored: int | None) -> Ali
 
 def _shifts(given: Tensor, target: Tensor, ignored: int | None) -> Iterator[tuple[int, int]]:
     if given.dim() not in (2, 3) or given.is_floating_point() != target.is_floating_point():
+        return
+    if given.dim() == 3 and given.numel() > MOST_VALUES:  # whose excerpt would be as large
         return
     lost = 0  # positions that the loss cuts off the front
     if target.numel() != given.numel():
@@ -142,4 +152,4 @@ def _shifts(given: Tensor, target: Tensor, ignored: int | None) -> Iterator[tupl
 
 
 def _array(tensor: Tensor) -> fingerprints.Values:
-    return tensor.to("cpu", torch.float32).numpy().copy()
+    return cast(fingerprints.Values, excerpts.array(tensor))

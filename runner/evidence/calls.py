@@ -1,6 +1,5 @@
 """Follow the outermost calls of the models, by line and mode, and say which batches the other recorders look at."""
 
-import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +11,11 @@ from torch.autograd.graph import GradientEdge
 from runner.evidence import origins
 from runner.evidence.notebook import Notebook, is_plain, is_sampled
 from runner.evidence.origins import Line, source_of
-from runner.hooks.events import Observer, user_source
+from runner.hooks.events import Observer
 from runner.torch_compat import nest, nodes
 from runner.torch_compat.private import Node
 from runner.trace.evidence import Call, Layer
+from runner.user_code import user_source
 
 MOST_SITES = 32
 MOST_AWAITED = 5000  # calls from one line, for which we look whether backward reaches them
@@ -58,7 +58,7 @@ class Calls(Observer):
         self.batch: Batch | None = None  # the same, if it is sampled
         self._notebook = notebook
         self._sites: dict[tuple[object, ...], Site] = {}
-        self._labelling = notebook.until_closing.enter_context(contextlib.ExitStack())
+        self._labelling = notebook.until_step_ends
         self._labelled_calls = 0  # that are left before labelling stops
         self._described: set[int] = set()
 
@@ -94,7 +94,7 @@ class Calls(Observer):
             if node is not None:
                 node.metadata[OUTPUT] = True
                 if is_awaited:
-                    node.register_prehook(lambda _: setattr(record, "reached", True))
+                    node.register_prehook(self._notebook.guarded(lambda _: setattr(record, "reached", True)))
 
     def found_target(self, target: Tensor, ignored: int | None = None) -> None:
         """The first target after a sampled call is taken for that batch's."""
@@ -116,15 +116,12 @@ class Calls(Observer):
             self.batch = None
 
     def step_ended(self, step: int) -> None:
-        self.batch = None
-        if self._labelled_calls:
-            self._labelled_calls = 0
-            self._labelling.close()
+        self.batch, self._labelled_calls = None, 0
 
     def _start_labelling(self) -> None:
         """Until the next backward pass, each node of the graph notes the line that made it."""
         self._labelled_calls = _MOST_LABELLED_CALLS
-        self._labelling.enter_context(nodes.labelling(origins.running_op))
+        self._labelling.enter_context(nodes.labelling(self._notebook.guarded(origins.running_op)))
 
     def _count_labelled_call(self) -> None:
         self._labelled_calls -= 1

@@ -1,4 +1,4 @@
-"""Run a copy with gradients on, and find the op at which a layer loses its way to the output."""
+"""Run a model with gradients on, and find the op at which a layer loses its way to the output."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.evidence import graphs, origins
-from runner.evidence.copies import Copy
 from runner.evidence.origins import Origin
+from runner.evidence.subject import Subject
 from runner.torch_compat import nest
 from runner.torch_compat.private import Node
 from runner.trace.evidence import NO_GRAD, UNUSED
@@ -47,15 +47,15 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-def find(copy: Copy) -> Cut | None:
+def find(subject: Subject) -> Cut | None:
     """For the last layer that runs, is trainable, and leads to nothing that the model returns."""
     tracer = _Tracer()
-    copy.model.train()
+    subject.model.train()
     with torch.enable_grad():
-        returned = copy.outputs(tracer)
+        returned = subject.outputs(tracer)
     reached = _parameters_behind(tensor.grad_fn for tensor in returned)
     lost = [key for key in tracer.uses if key not in reached]
-    owners = {id(each): module for module in copy.model.modules() for each in module.parameters(recurse=False)}
+    owners = {id(each): module for module in subject.model.modules() for each in module.parameters(recurse=False)}
     if not lost or lost[-1] not in owners:
         return None
     layer, (origin, with_grad) = owners[lost[-1]], tracer.uses[lost[-1]]

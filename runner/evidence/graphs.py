@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from runner.evidence.calls import OUTPUT
-from runner.evidence.notebook import Notebook, is_plain
+from runner.evidence.notebook import MOST_VALUES, Notebook, is_plain
 from runner.evidence.origins import Origin
 from runner.torch_compat import nodes
 from runner.torch_compat.private import Node
@@ -109,7 +109,7 @@ def _from_residual(node: Node, output: Tensor) -> Handwritten | None:
     residual = nodes.saved(node, "self")
     if len(sides) != 1 or _before_reshapes(sides[0]) is not _before_reshapes(output.grad_fn):
         return None
-    if residual is None or residual.numel() != output.numel():
+    if residual is None or residual.numel() != output.numel() or residual.numel() > MOST_VALUES:
         return None
     sign = 1 if difference.next_functions[0][0] is not None else -1
     return Handwritten(difference, output.detach() - sign * residual.reshape(output.shape), True)
@@ -135,12 +135,12 @@ def _before_reshapes(node: Node) -> Node:
 def rewards(root: Node | None) -> Tensor | None:
     """The constants by which a loss that is a mean or a sum of products weights each sample."""
     node = root
-    while node is not None and nodes.op_of(node) in ("Mean", "Sum", "Neg", *RESHAPES):
+    while node is not None and nodes.op_of(node) in ("Mean", "Sum", "Neg", "Div", *RESHAPES):
         node = inputs_of(node)[0]
     if node is None or nodes.op_of(node) != "Mul":
         return None
     constant = _constant_of(node)
-    return constant.float() if constant is not None and constant.numel() > 1 else None
+    return constant.float() if constant is not None and 1 < constant.numel() <= MOST_VALUES else None
 
 
 def _constant_of(product: Node) -> Tensor | None:
@@ -159,14 +159,14 @@ def hazard_in(node: Node) -> float | None:
     if op in ("Sqrt", "Rsqrt"):
         return 0.0 if _least(nodes.saved(node, "result")) == 0 else None
     if op == "Div" and (divisor := nodes.saved(node, "other")) is not None:
-        return 0.0 if _least(divisor.abs()) == 0 else None
-    if op == "Exp" and (result := nodes.saved(node, "result")) is not None and is_plain(result):
-        return LARGEST_EXPONENT if bool(result.isinf().any()) else None
+        return 0.0 if is_plain(divisor) and divisor.count_nonzero() < divisor.numel() else None
+    if op == "Exp" and (result := nodes.saved(node, "result")) is not None and is_plain(result) and result.numel():
+        return LARGEST_EXPONENT if bool(result.max().isinf()) else None
     if op == "MaskedFill" and (mask := nodes.saved(node, "mask")) is not None and is_plain(mask) and mask.dim() > 1:
         return 0.0 if bool(mask.all(-1).any()) else None  # a softmax over nothing
     if op in ("Acos", "Asin", "Atanh") and (given := nodes.saved(node, "self")) is not None:
-        farthest = _least(-given.abs())
-        return -farthest if farthest is not None and farthest <= -1 else None
+        farthest = max(abs(float(end)) for end in given.aminmax()) if is_plain(given) and given.numel() else 0
+        return farthest if farthest >= 1 else None
     return None
 
 

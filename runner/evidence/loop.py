@@ -6,10 +6,9 @@ Loops also clear gradients by hand, which is no event. So each optimizer has a w
 """
 
 import collections
-import contextlib
 import dataclasses
 import weakref
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -23,9 +22,10 @@ from runner.evidence import origins
 from runner.evidence.notebook import Notebook, is_plain, is_sampled
 from runner.evidence.optimizers import Known, Optimizers, parameters_of, rate_of
 from runner.evidence.origins import Line, source_of
-from runner.hooks.events import Observer, user_source
+from runner.hooks.events import Observer
 from runner.torch_compat.private import version_of
 from runner.trace.evidence import Clipping, Loader, Scheduler
+from runner.user_code import user_source
 
 MOST_LINES = 16
 FAINT = 0.01
@@ -55,9 +55,12 @@ class Loop(Observer):
         self._clippings: dict[Line, Clipping] = {}
         self._schedulers: weakref.WeakKeyDictionary[object, Scheduler] = weakref.WeakKeyDictionary()
         self._loader_lines: set[Line] = set()
+        self._loaders: weakref.WeakKeyDictionary[object, tuple[Loader, bool]] = (
+            weakref.WeakKeyDictionary()
+        )  # by sampler
         self._is_stepping = False
         self._has_new_gradients = False
-        notebook.until_closing.enter_context(origins.listening(self._built))
+        notebook.session.patches.enter_context(origins.listening(notebook.guarded(self._built)))
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         if not fills_grad:
@@ -150,7 +153,7 @@ class Loop(Observer):
         if gradient is None or state.left is None or gradient is not state.left():
             state.was_cleared = True
         elif is_plain(gradient) and (gradient.is_cpu or is_sampled(known.record.steps)):
-            state.was_cleared = not gradient.any()
+            state.was_cleared = not gradient.count_nonzero()
         else:  # go by the steps at which we did look
             state.is_unsure = not is_plain(gradient) or known.record.never_cleared < known.record.steps / 2
 
@@ -171,13 +174,21 @@ class Loop(Observer):
             self._loader_lines.add(line)
             loader = Loader(source_of(line), thing.batch_size or 0, 0, not isinstance(thing.sampler, SequentialSampler))
             if type(thing.sampler) in (SequentialSampler, RandomSampler):
-                with contextlib.suppress(Exception):  # the user's __len__: its error is for the user's own call to meet
-                    loader.batches, loader.samples = len(thing), len(cast(Sized, thing.dataset))
+                self._loaders[thing.sampler] = loader, thing.drop_last
+                self._count_batches(thing.sampler)
             held = getattr(thing.dataset, "__dict__", {}).values()
             tables = [each for each in held if isinstance(each, Tensor | np.ndarray) and each.ndim]
             if any(table.ndim > 1 for table in tables):
                 loader.stored = min(map(len, tables))
             self._notebook.evidence.loaders.append(loader)
+        elif type(thing) in (SequentialSampler, RandomSampler) and thing in self._loaders:
+            self._count_batches(thing)
+
+    def _count_batches(self, sampler: object) -> None:
+        loader, drops_last = self._loaders[sampler]
+        loader.samples = origins.length_of(sampler)
+        whole, rest = divmod(loader.samples, loader.batch_size or 1)
+        loader.batches = whole + bool(rest and not drops_last)
 
     def _add_scheduler(self, scheduler: LRScheduler, line: Line) -> Scheduler:
         record = self._schedulers[scheduler] = Scheduler(type(scheduler).__name__, source_of(line), {})

@@ -12,12 +12,13 @@ from torch.autograd.graph import GradientEdge
 
 from runner.evidence import graphs, predictions
 from runner.evidence.calls import MOST_AWAITED, OUTPUT, Calls
-from runner.evidence.notebook import Notebook, is_plain, is_sampled
+from runner.evidence.notebook import MOST_VALUES, Notebook, is_plain, is_sampled
 from runner.evidence.origins import Line, source_of
-from runner.hooks.events import LossCall, Observer, user_frames, user_source
+from runner.hooks.events import LossCall, Observer
 from runner.torch_compat import nodes
 from runner.torch_compat.private import Node
 from runner.trace.evidence import BY_HAND, Backward, Hazard, Loss, LossSample, Source
+from runner.user_code import user_frames, user_source
 
 MOST_SITES = 24
 MOST_SAMPLES = 256
@@ -53,7 +54,7 @@ class Losses(Observer):
             node.metadata[_LOSS] = id(loss)
             self._since_backward[id(loss)] += 1
         if node is not None and not loss.reached and loss.calls < MOST_AWAITED:
-            node.register_prehook(lambda _: setattr(loss, "reached", True))
+            node.register_prehook(self._notebook.guarded(lambda _: setattr(loss, "reached", True)))
         # On the CPU a look at the result costs nothing, and the batch that first gives a NaN is the one to see.
         is_first_nan = not self._has_seen_nan and _is_nan_on_cpu(call.result)
         follows_sample = self._calls.batch is not None and len(loss.samples) < MOST_SAMPLES
@@ -76,7 +77,7 @@ class Losses(Observer):
             self._find_hazards(root, everywhere=is_first_nan or not record.passes)
         if total is not None and not pending and self._calls.batch:
             pending = self._sample_handwritten(root, line, total)
-        if not pending and is_sampled(record.passes) and (rewards := graphs.rewards(root)) is not None:
+        if is_sampled(record.passes) and (rewards := graphs.rewards(root)) is not None:
             record.rewards.append((float(rewards.min()), float(rewards.mean())))
         for sample in pending:
             sample.total = math.nan if total is None else float(total.detach()) / self._loss_scale()
@@ -138,11 +139,11 @@ class Losses(Observer):
                 sample = predictions.of_classes(step, predicted, target, axis, ignored)
             else:
                 sample = predictions.of_values(step, predicted, target, _THRESHOLDS.get(call.name))
-        sample.value = float(call.result.detach().float().mean())
+        sample.value = float(call.result.detach().mean(dtype=torch.float32))
         self._has_seen_nan |= not math.isfinite(sample.value) and call.result.grad_fn is None
         if len(loss.samples) < 2 * MOST_SAMPLES:
             loss.samples.append(sample)
-        if call.name not in _OF_PAIRS and not target.requires_grad and call.options.get("reduction") != "none":
+        if call.name not in _OF_PAIRS and not target.requires_grad:
             self._calls.found_target(target, ignored)
         if call.result.grad_fn is None:
             return
@@ -152,7 +153,7 @@ class Losses(Observer):
             if gradients[0] is not None and is_plain(gradients[0]) and not torch.is_grad_enabled():
                 sample.weight = float(gradients[0].sum()) / self._loss_scale()
 
-        call.result.grad_fn.register_prehook(weigh)
+        call.result.grad_fn.register_prehook(self._notebook.guarded(weigh))
 
     def _sample_handwritten(self, root: Node | None, line: Line, total: Tensor) -> list[LossSample]:
         output = self._calls.batch.output if self._calls.batch else None
@@ -221,8 +222,8 @@ class Losses(Observer):
                 pull = pulls.pop()
                 record.penalty = float(pull.norm() / (gradients[0].detach() - pull).norm())
 
-        term.register_hook(lambda given, _: pulls.append(given[0].detach().clone()))
-        handle = graphs.inputs_of(term)[0].register_prehook(arrived)
+        term.register_hook(self._notebook.guarded(lambda given, _: pulls.append(given[0].detach().clone())))
+        handle = graphs.inputs_of(term)[0].register_prehook(self._notebook.guarded(arrived))
 
     def _find_hazards(self, root: Node | None, everywhere: bool) -> None:
         hazards = self._evidence.hazards
@@ -252,4 +253,4 @@ def _is_nan_on_cpu(value: Tensor) -> bool:
 
 def _is_of_a_matrix(node: Node) -> bool:
     weight = graphs.leaf_of(graphs.inputs_of(node)[0])
-    return weight is not None and is_plain(weight) and weight.dim() > 1
+    return weight is not None and is_plain(weight) and weight.dim() > 1 and weight.numel() <= MOST_VALUES

@@ -1,22 +1,26 @@
 """What the recorders of one session share: the evidence so far, and when it is written."""
 
 import contextlib
-import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from runner.evidence import origins
-from runner.evidence.origins import Line, Origin, source_of
-from runner.hooks.events import Observer, user_source
+from runner.evidence.origins import PART, Line, Origin, source_of
+from runner.hooks.events import Observer
 from runner.hooks.session import Session
+from runner.torch_compat import private
 from runner.trace import evidence
 from runner.trace.evidence import Evidence, Source
+from runner.user_code import user_source
 
+T = TypeVar("T")
 DENSE = 16  # this many of the first are all sampled
-FIRST_WRITE, LONGEST_PAUSE = 2.0, 300.0  # seconds
+MOST_VALUES = 2**20  # of a temporary tensor
 
 
 def is_sampled(count: int, per_doubling: int = 4) -> bool:
@@ -27,9 +31,15 @@ def is_sampled(count: int, per_doubling: int = 4) -> bool:
 
 def is_plain(value: object) -> bool:
     """Whether it is an ordinary dense tensor of real numbers, which can be read with no side effect."""
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+    if not isinstance(value, Tensor) or not private.is_ordinary(value):
         return False
-    return not (value.is_sparse or value.is_nested or value.is_meta or value.is_complex() or value.is_quantized)
+    return not (
+        value.layout is not torch.strided
+        or value.is_nested
+        or value.is_meta
+        or value.is_complex()
+        or value.is_quantized
+    )
 
 
 class LatestBackward(Observer):
@@ -46,11 +56,10 @@ class Notebook(Observer):
         self.session = session
         self.evidence = Evidence(parts)
         self.backward = LatestBackward()
-        self.before_write: list[Callable[[bool], None]] = []  # each is told whether the session is ending
-        self.until_closing = contextlib.ExitStack()
-        self.until_closing.enter_context(origins.tracking())
-        self._pause = FIRST_WRITE
-        self._next_write = time.monotonic() + FIRST_WRITE
+        self.before_write: list[Callable[[], None]] = []  # on the writer's thread, so they must touch no tensor
+        session.patches.enter_context(origins.tracking())
+        self.until_step_ends = session.patches.enter_context(contextlib.ExitStack())
+        session.keep_fresh(evidence.FILE, self._encoded, PART)
         self._paths: dict[int, str] = {}
         self._paths_version = -1
         self._provisional: list[tuple[object, str, weakref.ref[nn.Module]]] = []
@@ -77,31 +86,21 @@ class Notebook(Observer):
         built = origins.built_at(module) if origin.in_layer else None
         return self.path_of(module), source_of(built or origin.line)
 
-    def step_ended(self, step: int) -> None:
-        if self._provisional:
-            self._settle_paths()
-        if time.monotonic() >= self._next_write:
-            self._write(is_last=False)
-            self._pause = min(4 * self._pause, LONGEST_PAUSE)
-            self._next_write = time.monotonic() + self._pause
+    def guarded(self, function: Callable[..., T]) -> Callable[..., T | None]:
+        """For a hook on a node of the graph."""
+        return self.session.boundary.guarded(function, PART)
 
-    def closing(self) -> None:
-        with self.until_closing:
-            self._write(is_last=True)
-
-    def _settle_paths(self) -> None:
+    def step_ending(self, step: int) -> None:
+        self.until_step_ends.close()
         while self._provisional:
             record, field, module = self._provisional.pop()
             if path := self.path_of(module()):
                 setattr(record, field, path)
 
-    def _write(self, is_last: bool) -> None:
-        try:
-            self._settle_paths()
-            for conclude in self.before_write:
-                conclude(is_last)
-        except BaseException:
-            self.until_closing.close()  # the session drops an observer that fails, so nothing else would
-            raise
-        finally:
-            self.session.add_file(evidence.FILE, evidence.encoded(self.evidence))
+    def closing(self) -> None:
+        self.step_ending(self.step)
+
+    def _encoded(self) -> bytes:
+        for conclude in self.before_write:
+            conclude()
+        return evidence.encoded(self.evidence)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from runner.evidence import origins
-from runner.evidence.notebook import Notebook
+from runner.evidence.notebook import Notebook, is_sampled
 from runner.evidence.origins import Line, source_of
 from runner.hooks import due
 from runner.hooks.events import Observer
@@ -33,10 +33,17 @@ class Optimizers(Observer):
         self.by_line: dict[tuple[object, ...], Known] = {}
         self._notebook = notebook
         self._known: weakref.WeakKeyDictionary[Optimizer, Known] = weakref.WeakKeyDictionary()
-        notebook.before_write.append(self._conclude)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._add(optimizer, origins.builder_of(optimizer))
+
+    def step_ending(self, step: int) -> None:
+        if is_sampled(step, 1):
+            self.closing()
+
+    def closing(self) -> None:
+        for optimizer, _ in self.alive():
+            self.of(optimizer)
 
     def of(self, optimizer: Optimizer) -> Known:
         known = self._known.get(optimizer) or self._add(optimizer, None)
@@ -79,10 +86,6 @@ class Optimizers(Observer):
         }
         parameters = parameters_of(optimizer)
         known.record.dtype = str(parameters[0].dtype).removeprefix("torch.") if parameters else ""
-
-    def _conclude(self, is_last: bool) -> None:
-        for optimizer, _ in self.alive():
-            self.of(optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

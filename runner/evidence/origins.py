@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import operator
 import sys
 import threading
 import weakref
@@ -13,14 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from runner.hooks import events
+from runner import user_code
 from runner.torch_compat import wrapping
+from runner.torch_compat.boundary import call_for_all
 from runner.trace.evidence import Source
 
-Line = events.Source | None  # a file and a line, which is cheap to take
-Listener = Callable[[object, Line], None]
+Line = user_code.Source | None  # a file and a line, which is cheap to take
+Listener = Callable[[object, Line], object]
+PART = "The evidence"  # as a failure names it
 LONGEST_LINE = 200
 MOST_INITS = 10_000
 _INITS = (
@@ -35,13 +38,14 @@ class Origin(NamedTuple):
     line: Line
     module: "weakref.ref[nn.Module] | None"  # the innermost
     in_layer: bool  # that module's code is a library's, so the user's line only calls it
-    callers: tuple[events.Source, ...] = ()  # outside any module: the user's lines that led to `line`
+    callers: tuple[user_code.Source, ...] = ()  # outside any module: the user's lines that led to `line`
 
 
 # One of each for the process, since the patches are.
 _listeners: list[Listener] = []
 _built: dict[int, tuple[weakref.ref[object], Line]] = {}
 _inits: dict[int, Line] = {}
+_lengths: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
 
 
 def _patch(installed: contextlib.ExitStack) -> None:
@@ -51,6 +55,9 @@ def _patch(installed: contextlib.ExitStack) -> None:
         installed.enter_context(wrapping.wrapped(cls, "__init__", _build))
     for name in _INITS:
         installed.enter_context(wrapping.wrapped(nn.init, name, _initialise))
+    # A data set's `__len__` is the user's code. We hear what it tells its sampler, and never ask it ourselves.
+    installed.enter_context(wrapping.wrapped(SequentialSampler, "__iter__", _count))
+    installed.enter_context(wrapping.rerouted(vars(RandomSampler)["num_samples"].fget, _count))
 
 
 tracking = wrapping.Shared(_patch)  # inside `with tracking():`, the line of everything that is built is noted
@@ -58,7 +65,8 @@ tracking = wrapping.Shared(_patch)  # inside `with tracking():`, the line of eve
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Tell of each scheduler and loader that this thread builds, and each matrix that it initialises."""
+    """Tell of each scheduler and loader that this thread builds, each matrix that it initialises, and
+    each sampler that has learnt its length."""
     thread = threading.get_ident()
 
     def in_thread(thing: object, line: Line) -> None:
@@ -82,44 +90,70 @@ def set_at(weight: Tensor) -> Line:
     return _inits.get(weight.data_ptr())
 
 
+def length_of(sampler: object) -> int:
+    """Zero until its data set has told it."""
+    return _lengths.get(sampler, 0)
+
+
 def _build(original: Callable[..., None], thing: object, /, *args: Any, **kwargs: Any) -> None:
     original(thing, *args, **kwargs)
-    if torch.compiler.is_compiling() or not tracking.users:  # another's patch may have kept ours in place
-        return
+    if tracking.users and not torch.compiler.is_compiling():  # Another's patch may have kept ours in place.
+        call_for_all(_note_built, thing, part=PART)
+
+
+def _note_built(thing: object) -> None:
     line, key, built = builder_of(thing), id(thing), _built  # globals may be gone when the last things are freed
     built[key] = (weakref.ref(thing, lambda _: built.pop(key, None)), line)
     if not isinstance(thing, nn.Module):
-        for listener in list(_listeners):
-            listener(thing, line)
+        _tell(thing, line)
 
 
 def _initialise(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     tensor = original(*args, **kwargs)
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, nn.Parameter):
-        return tensor
-    if tracking.users and tensor.dim() > 1:
-        line = events.user_source()
+    if tracking.users and not torch.compiler.is_compiling() and type(tensor) in (Tensor, nn.Parameter):
+        call_for_all(_note_initialised, tensor, part=PART)
+    return tensor
+
+
+def _note_initialised(tensor: Tensor) -> None:
+    if tensor.dim() > 1:
+        line = user_code.user_source()
         if len(_inits) < MOST_INITS:
             _inits[tensor.data_ptr()] = line
-        for listener in list(_listeners):
-            listener(tensor, line)
-    return tensor
+        _tell(tensor, line)
+
+
+def _count(original: Callable[..., Any], sampler: object) -> Any:
+    result = original(sampler)
+    call_for_all(_note_length, sampler, result, part=PART)
+    return result
+
+
+def _note_length(sampler: object, result: object) -> None:
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        _lengths[sampler] = result if isinstance(result, int) else operator.length_hint(result)
+        _tell(sampler, None)
+
+
+def _tell(thing: object, line: Line) -> None:
+    for listener in list(_listeners):
+        listener(thing, line)
 
 
 def builder_of(thing: object) -> Line:
     """The line that is constructing `thing`: not the `super().__init__()` within its own class."""
     classes = {each.__name__ for each in type(thing).__mro__}
-    for frame in events.user_frames():
+    for frame in user_code.user_frames():
         code = frame.f_code
         owner, _, function = code.co_qualname.rpartition(".")
         if not (function == "__init__" and owner.rpartition(".")[2] in classes):
-            return events.Source(code.co_filename, frame.f_lineno)
+            return user_code.Source(code.co_filename, frame.f_lineno)
     return None
 
 
 def running_op() -> Origin:
-    line_frame = next(events.user_frames(), None)
-    line = events.Source(line_frame.f_code.co_filename, line_frame.f_lineno) if line_frame else None
+    line_frame = next(user_code.user_frames(), None)
+    line = user_code.Source(line_frame.f_code.co_filename, line_frame.f_lineno) if line_frame else None
     in_layer = True
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -128,7 +162,7 @@ def running_op() -> Origin:
         if frame.f_code is nn.Module.__call__.__code__:
             return Origin(line, weakref.ref(frame.f_locals["self"]), in_layer)
         frame = frame.f_back
-    callers = [events.Source(each.f_code.co_filename, each.f_lineno) for each in events.user_frames()]
+    callers = [user_code.Source(each.f_code.co_filename, each.f_lineno) for each in user_code.user_frames()]
     return Origin(line, None, False, tuple(callers[1:]))
 
 

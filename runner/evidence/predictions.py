@@ -5,11 +5,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runner.evidence import excerpts
 from runner.trace.evidence import LossSample
 
 Array = NDArray[np.float64]
 MOST_VALUES = 32_768
 FEWEST_ROWS = 16
+MOST_LABELS = 2**18
+_MOST_AT_ALL = 2**19  # values, which bounds FEWEST_ROWS where a row has a whole vocabulary
 _ROUNDING = 0.02  # bfloat16 keeps about two digits
 
 
@@ -17,17 +20,18 @@ def of_classes(step: int, scores: Tensor, target: Tensor, axis: int, ignored: in
     """`scores` has a score for each class along `axis`. `target` has class numbers, or weights like the scores."""
     is_soft = target.shape == scores.shape
     classes = scores.shape[axis]
-    rows = scores.detach().movedim(axis, -1).reshape(-1, classes)
-    wanted = target.detach().movedim(axis, -1).reshape(-1, classes) if is_soft else target.detach().reshape(-1)
-    left_out = np.nan
-    if not is_soft and ignored is not None and len(wanted) == len(rows):
-        counted = (wanted != ignored).nonzero()[:, 0]
-        left_out = 1 - len(counted) / len(wanted)
-        chosen = _thinned(counted, classes)
-        given, targets = _array(rows[chosen]), _array(wanted[chosen])
-    else:
-        given, targets = _array(_thinned(rows, classes)), _array(_thinned(wanted, classes))
-    if not len(given) or len(given) != len(targets):
+    rows, count = scores.movedim(axis, -1), scores.numel() // classes
+    wanted = target.movedim(axis, -1) if is_soft else target[..., None]
+    if target.numel() != (scores.numel() if is_soft else count):
+        return LossSample(step)
+    left_out, chosen = np.nan, torch.arange(0, count, _stride(count, classes))
+    if not is_soft and ignored is not None:
+        stride = count // MOST_LABELS + 1
+        counted = (excerpts.every(target, stride) != ignored).nonzero()[:, 0] * stride
+        left_out, chosen = 1 - len(counted) / -(-count // stride), counted[:: _stride(len(counted), classes)]
+    given, targets = _array(excerpts.rows(rows, chosen)), _array(excerpts.rows(wanted, chosen))
+    targets = targets if is_soft else targets[:, 0]
+    if not len(given):
         return LossSample(step, ignored=left_out)
     sample = _ranges(step, given, targets)
     sample.ignored, sample.target_sum = left_out, float(targets.sum(1).max()) if is_soft else np.nan
@@ -41,10 +45,10 @@ def of_classes(step: int, scores: Tensor, target: Tensor, axis: int, ignored: in
 def of_values(step: int, predicted: Tensor, target: Tensor, threshold: float | None = None) -> LossSample:
     """One prediction for each target. With a `threshold`, each is a yes or a no."""
     width = predicted.numel() // len(predicted) if predicted.dim() else 1
-    given = _array(_thinned(predicted.detach().reshape(-1, width), width)[:, :MOST_VALUES])
+    given = _thinned(predicted, width)
     if target.numel() != predicted.numel():  # they are broadcast
-        return _ranges(step, given, _array(target.detach().reshape(-1, 1)[:MOST_VALUES]))
-    targets = _array(_thinned(target.detach().reshape(-1, width), width)[:, :MOST_VALUES])
+        return _ranges(step, given, _thinned(target, 1))
+    targets = _thinned(target, width)
     sample = _ranges(step, given, targets)
     sample.sums_to_one = bool(width > 1 and sample.low >= 0 and np.abs(given.sum(1) - 1).max() < _ROUNDING)
     sample.match, sample.target_sum = _correlation(given, targets), float(targets.sum(1).max())
@@ -61,7 +65,9 @@ def of_pairs(step: int, name: str, first: Tensor, second: Tensor, third: object)
     """For a loss on two or three embeddings or scores. `error` is the share that are the wrong way round."""
     if not isinstance(third, Tensor) or first.shape != second.shape or not first.dim() or not third.dim():
         return LossSample(step)
-    one, other, last = (_array(each.detach()[:256].reshape(min(len(each), 256), -1)) for each in (first, second, third))
+    one, other, last = (
+        _array(excerpts.cells(each[:256], each[0].numel(), 1, 1, 2048)) for each in (first, second, third)
+    )
     if name == "triplet_margin_loss":
         if last.shape != one.shape:
             return LossSample(step)
@@ -76,7 +82,7 @@ def of_pairs(step: int, name: str, first: Tensor, second: Tensor, third: object)
 
 def of_frames(step: int, scores: Tensor) -> LossSample:
     """For CTC, whose targets are not aligned with the scores."""
-    given = _array(_thinned(scores.detach().reshape(-1, scores.shape[-1]), scores.shape[-1]))
+    given = _thinned(scores, scores.shape[-1])
     sample = LossSample(step, low=float(given.min()), high=float(given.max()))
     _add_sums(sample, given)
     return sample
@@ -125,10 +131,15 @@ def _correlation(first: Array, second: NDArray[np.float64] | NDArray[np.bool_]) 
     return float(a @ b / np.sqrt((a @ a) * (b @ b)))
 
 
-def _thinned(rows: Tensor, width: int) -> Tensor:
-    most = max(MOST_VALUES // width, FEWEST_ROWS)
-    return rows[:: -(-len(rows) // most)] if len(rows) > most else rows
+def _stride(rows: int, width: int) -> int:
+    most = max(MOST_VALUES // width, min(FEWEST_ROWS, _MOST_AT_ALL // width), 1)
+    return max(-(-rows // most), 1)
+
+
+def _thinned(tensor: Tensor, width: int) -> Array:
+    stride = _stride(tensor.numel() // width, min(width, MOST_VALUES))
+    return _array(excerpts.cells(tensor, width, stride, 1, MOST_VALUES))
 
 
 def _array(tensor: Tensor) -> Array:
-    return tensor.to("cpu", torch.float32).numpy().astype(np.float64)
+    return excerpts.array(tensor).astype(np.float64)

@@ -1,34 +1,31 @@
-"""The third kind of evidence: keep one real batch for each model that trains, and check a copy of the model with it.
+"""The third kind of evidence: keep one real batch for each model that trains, and call the model with it at the end.
 
-A forward method can reach anything in the program, such as a global counter, and no copy can prevent that. So a model
-with code of the user's own is checked only when the session ends. One made of library layers alone is also checked
-whenever the evidence is written.
+A forward method can reach anything in the program, such as a global counter. So this is never done to a script that
+is only being watched.
 """
 
 import dataclasses
-import inspect
-import sysconfig
+import sys
 import time
-import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
-from runner.evidence import copies, cuts
+from runner.evidence import cuts, subject
 from runner.evidence.batches import Batches
 from runner.evidence.calls import Batch, Calls, Site
 from runner.evidence.checks import Checks
-from runner.evidence.copies import CannotCheckError, Copy, Op
 from runner.evidence.notebook import Notebook
 from runner.evidence.origins import source_of
+from runner.evidence.subject import CannotCheckError, Op, Subject
+from runner.hooks.events import Observer
 from runner.torch_compat import nest
 from runner.trace.evidence import Culprit, Probe
 
 MOST_MODELS = 3
 MOST_BATCH_BYTES = 64e6
 MOST_SECONDS = 10.0  # for each model; no further check starts after that
-FIRST_EARLY_CHECK = 60.0  # seconds into the session
 
 
 @dataclasses.dataclass
@@ -43,13 +40,11 @@ class _Kept:
     problem: str = ""
 
 
-class Probing:
+class Probing(Observer):
     def __init__(self, notebook: Notebook, calls: Calls, batches: Batches) -> None:
         self._notebook, self._batches = notebook, batches
         self._kept: dict[int, _Kept] = {}
-        self._started = time.monotonic()
         calls.on_batch.append(self._keep)
-        notebook.before_write.append(self._conclude)
 
     def _keep(self, batch: Batch) -> None:
         record, model = batch.site.record, batch.site.model()
@@ -73,66 +68,53 @@ class Probing:
                 raise CannotCheckError("its inputs cannot be seen, as under torch.compile")
             if sum(each.numel() * each.element_size() for each in batch.inputs) > MOST_BATCH_BYTES:
                 raise CannotCheckError(f"its batch takes more than {MOST_BATCH_BYTES / 1e6:.0f} MB")
-            kept.arguments, kept.slots = copies.detached(arguments), [slots[id(each)] for each in batch.inputs]
+            kept.arguments, kept.slots = subject.detached(arguments), [slots[id(each)] for each in batch.inputs]
         except CannotCheckError as error:
             kept.problem = str(error)
             return
         device = batch.inputs[0].device.type
         kept.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
-    def _conclude(self, is_last: bool) -> None:
-        if not is_last and time.monotonic() - self._started < FIRST_EARLY_CHECK:
-            return
-        due = [kept for kept in self._kept.values() if is_last or _is_from_libraries(kept.model)]
-        self._notebook.evidence.probes = [self._probe(kept) for kept in due]
-        if is_last:
-            self._kept.clear()
+    def closing(self) -> None:
+        self._notebook.evidence.probes = [self._probe(kept) for kept in self._kept.values()]
+        self._kept.clear()
 
     def _probe(self, kept: _Kept) -> Probe:
         probe = Probe(kept.site.record.model, kept.site.place, self._notebook.step, skipped=kept.problem)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             probe.skipped = "the run is distributed, and a forward pass on one rank could wait for the others"
+        if sys.exception() is not None and not isinstance(sys.exception(), Exception):
+            probe.skipped = "the run was interrupted"
         if probe.skipped or kept.arguments is None:
             return probe
         try:
-            with self._notebook.session.paused(), copies.unnoticed(kept.model), torch.inference_mode(False):
-                self._check(Copy(kept.model, kept.arguments, kept.autocast), kept, probe)
+            with torch.inference_mode(False):
+                self._check(Subject(kept.model, kept.arguments, kept.autocast), kept, probe)
         except CannotCheckError as error:
             probe.skipped = str(error)
         except Exception as error:  # the user's forward may refuse anything that we try
-            probe.skipped = f"its copy raised {type(error).__name__}"
+            probe.skipped = f"a call of it raised {type(error).__name__}"
         return probe
 
-    def _check(self, copy: Copy, kept: _Kept, probe: Probe) -> None:
+    def _check(self, model: Subject, kept: _Kept, probe: Probe) -> None:
         notebook, deadline = self._notebook, time.monotonic() + MOST_SECONDS
 
         def blame(op: Op) -> Culprit:
-            twin = op.origin.module() if op.origin.module else None
-            original = copy.originals.get(id(twin))
-            origin = op.origin._replace(module=None if original is None else weakref.ref(original))
-            return Culprit(op.name, op.shape, *notebook.blame(origin))
-
-        def path_of(twin: nn.Module) -> str | None:
-            return notebook.path_of(copy.originals.get(id(twin)))
+            return Culprit(op.name, op.shape, *notebook.blame(op.origin))
 
         alignment = self._batches.alignments.get(kept.site)
-        shape = copy.inputs[kept.slots[0]].shape
+        shape = model.inputs[kept.slots[0]].shape
         from_loader = any(loader.batch_size == shape[0] not in shape[1:2] for loader in notebook.evidence.loaders)
         by_targets = alignment is not None and alignment.offset != 0 and alignment.axis == 1
         probe.axes_are_known = from_loader or by_targets or self._batches.rows_recur(kept.site)
         # Only this one keeps a graph, so it runs only if the real run has shown a layer without a gradient.
         if any(weight.trainable and not weight.reached for weight in notebook.evidence.weights):
-            twin = Copy(kept.model, copy.arguments, kept.autocast)
-            if cut := cuts.find(twin):
-                layer = notebook.path_of(twin.originals.get(id(cut.layer)))
-                probe.cut = Culprit(cut.how, [], layer, source_of(cut.origin.line))
-        for check in Checks(copy, probe, kept.slots, alignment, blame, path_of).all():
-            if time.monotonic() > deadline:
-                raise CannotCheckError(f"the checks took more than {MOST_SECONDS:.0f} s")
-            check()
-
-
-def _is_from_libraries(model: nn.Module) -> bool:
-    libraries = sysconfig.get_path("purelib")
-    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
-    return all(getattr(getattr(each, "__code__", None), "co_filename", "").startswith(libraries) for each in forwards)
+            with subject.restored(kept.model):
+                cut = cuts.find(model)
+            if cut:
+                probe.cut = Culprit(cut.how, [], notebook.path_of(cut.layer), source_of(cut.origin.line))
+        with subject.restored(kept.model):
+            for check in Checks(model, probe, kept.slots, alignment, blame, notebook.path_of).all():
+                if time.monotonic() > deadline:
+                    raise CannotCheckError(f"the checks took more than {MOST_SECONDS:.0f} s")
+                check()

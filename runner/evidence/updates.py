@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
+from runner.evidence import excerpts
 from runner.evidence.notebook import Notebook, is_plain, is_sampled
 from runner.evidence.optimizers import Known, Optimizers, parameters_of
 from runner.hooks.events import Observer
@@ -74,9 +75,9 @@ def parts_of(tensors: list[Tensor]) -> Values:
     if not tensors:
         return np.empty(0)
     # An odd stride does not keep to one column.
-    parts = [tensor.detach().reshape(-1)[:: tensor.numel() // MOST_VALUES | 1] for tensor in tensors]
+    parts = [excerpts.every(tensor, tensor.numel() // MOST_VALUES | 1) for tensor in tensors]
     exact = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
-    return np.concatenate([part.to("cpu", exact).numpy() for part in parts]).astype(np.float64)
+    return np.concatenate([excerpts.array(part, exact) for part in parts]).astype(np.float64)
 
 
 def size_of(values: Values) -> float:

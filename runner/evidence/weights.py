@@ -14,11 +14,13 @@ from torch.autograd.graph import GradientEdge
 
 from runner.evidence import graphs, origins
 from runner.evidence.calls import Batch, Calls
-from runner.evidence.notebook import Notebook, is_plain
+from runner.evidence.notebook import MOST_VALUES, Notebook, is_plain, is_sampled
 from runner.evidence.optimizers import Optimizers, parameters_of
 from runner.evidence.origins import Line, source_of
 from runner.evidence.updates import parts_of, size_of
 from runner.hooks.events import Observer
+from runner.record.stats import moments
+from runner.torch_compat import nest
 from runner.torch_compat.private import Node
 from runner.trace.evidence import Weight
 
@@ -45,8 +47,15 @@ class Weights(Observer):
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._new_models: list[weakref.ref[nn.Module]] = []
         self._is_walked = False  # the running pass
+        self._calls = calls
+        self._in_output: set[int] = set()  # by id
         calls.on_batch.append(self._called)
-        notebook.before_write.append(self._conclude)
+
+    def forward_ended(self, module: nn.Module, output: object) -> None:
+        """A weight that backward never reaches may be cut off, or may only lead to an output that the loss leaves."""
+        if (site := self._calls.site) and site.record.calls == 1:
+            for root in {tensor.grad_fn for _, tensor in nest.tensors(output) if is_plain(tensor)}:
+                self._in_output.update(id(graphs.leaf_of(node)) for node in graphs.walk(root))
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         if self._new_models:
@@ -65,8 +74,16 @@ class Weights(Observer):
         for followed in self._followed.values() if self._is_walked else ():
             tensor = followed.tensor()
             if not followed.record.pushed and tensor is not None and tensor.is_leaf and is_plain(tensor.grad):
-                followed.record.pushed = bool(cast(Tensor, tensor.grad).any())
+                followed.record.pushed = bool(cast(Tensor, tensor.grad).count_nonzero())
         self._is_walked = False
+
+    def step_ending(self, step: int) -> None:
+        """The writer's thread must not read a weight, so this is kept up to date here."""
+        if is_sampled(step):
+            self._conclude(is_last=False)
+
+    def closing(self) -> None:
+        self._conclude(is_last=True)
 
     def _called(self, batch: Batch) -> None:
         model = batch.site.model()
@@ -124,7 +141,7 @@ class Weights(Observer):
 
     def _follow(self, tensor: Tensor, name: str, module: nn.Module | None, used_at: Line) -> _Followed | None:
         listed = self._notebook.evidence.weights
-        if len(listed) >= MOST_WEIGHTS or not is_plain(tensor) or not tensor.numel() or not tensor.is_floating_point():
+        if len(listed) >= MOST_WEIGHTS or not _is_readable(tensor) or not tensor.is_floating_point():
             return None
         values = parts_of([tensor])
         record = Weight(
@@ -135,6 +152,7 @@ class Weights(Observer):
             is_parameter=isinstance(tensor, nn.Parameter),
             trainable=tensor.requires_grad,
             first_size=size_of(values),
+            is_in_output=id(tensor) in self._in_output,
         )
         if tensor.dim() > 1:
             # By default a linear or convolutional layer is uniform within this bound.
@@ -148,6 +166,7 @@ class Weights(Observer):
         return followed
 
     def _conclude(self, is_last: bool) -> None:
+        is_whole = is_last or self._notebook.step.bit_count() == 1  # each time that the run's length doubles
         self._follow_models()
         for optimizer, known in self._optimizers.alive():
             own = [self._find(parameter) for parameter in parameters_of(optimizer)]
@@ -156,13 +175,20 @@ class Weights(Observer):
                 followed.record.held = True
         for followed in self._followed.values():
             tensor, record = followed.tensor(), followed.record
-            if tensor is None or not is_plain(tensor) or (record.changed and not is_last):
+            if (
+                tensor is None
+                or not _is_readable(tensor)
+                or not (is_whole or (record.trainable and not record.changed))
+            ):
                 continue
-            record.changed = record.changed or _checksum(tensor) != followed.first_sum
             values = parts_of([tensor])
             record.last_size = size_of(values)
             if list(tensor.shape) == record.shape:
                 record.moved = size_of(values[::_THINNING] - followed.first_values)
+            # Only the sum shows a change to a few rows. That of a large frozen model is not taken again and again.
+            record.changed |= not np.array_equal(values[::_THINNING].astype(np.float32), followed.first_values, True)
+            if not record.changed and (is_last or record.trainable):
+                record.changed = _checksum(tensor) != followed.first_sum
             record.still_equal_rows = record.equal_rows and _has_equal_rows(tensor)
             record.reached = record.reached or (tensor.is_leaf and tensor.grad is not None)
             record.trainable = record.trainable or tensor.requires_grad
@@ -170,11 +196,17 @@ class Weights(Observer):
 
 def _checksum(tensor: Tensor) -> float:
     """Exact, so that it is the same on any device."""
-    bits = tensor.detach().reshape(-1).view(torch.int16 if tensor.element_size() > 1 else torch.int8)
-    return float(bits.sum(dtype=torch.int64))
+    halves = torch.int16 if tensor.element_size() > 1 else torch.int8
+    parts = moments.blocks(tensor.detach(), MOST_VALUES // 4)
+    return float(sum(part.contiguous().reshape(-1).view(halves).sum(dtype=torch.int64) for part in parts))
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """FSDP frees the memory of a gathered weight, and leaves its shape."""
+    return is_plain(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
 def _has_equal_rows(tensor: Tensor) -> bool:
     """Whether a layer's units all compute the same."""
-    rows = tensor.detach()[:8].flatten(1).float()
+    rows = torch.stack([next(moments.blocks(row, MOST_VALUES // 16)) for row in tensor.detach()[:8]]).float()
     return len(rows) > 1 and bool(((rows - rows[0]).abs().max() <= 1e-4 * rows.abs().max()).item())

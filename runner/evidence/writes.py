@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from runner.evidence import origins
 from runner.evidence.notebook import Notebook, is_plain
 from runner.evidence.optimizers import Optimizers, parameters_of
-from runner.evidence.origins import Line, source_of
-from runner.hooks.events import user_source
+from runner.evidence.origins import PART, Line, source_of
 from runner.torch_compat import wrapping
 from runner.trace.evidence import Write
+from runner.user_code import user_source
 
 MOST_LINES = 16
 
@@ -22,28 +22,30 @@ class Writes:
         self._notebook, self._optimizers = notebook, optimizers
         self._writes: dict[Line, Write] = {}
         self._thread = threading.get_ident()
-        notebook.until_closing.enter_context(origins.listening(self._initialised))
-        notebook.until_closing.enter_context(wrapping.wrapped(nn.Module, "load_state_dict", self._load))
+        notebook.session.patches.enter_context(origins.listening(notebook.guarded(self._initialised)))
+        notebook.session.patches.enter_context(wrapping.wrapped(nn.Module, "load_state_dict", self._load))
 
     def _initialised(self, thing: object, line: Line) -> None:
         if isinstance(thing, Tensor) and self._is_trained(thing):
             self._count(line, is_load=False, is_trained=True)
 
     def _load(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("state_dict")
-        if threading.get_ident() != self._thread or not isinstance(given, Mapping):
+        given, enter = args[0] if args else kwargs.get("state_dict"), self._notebook.session.boundary.call
+        if threading.get_ident() != self._thread or not isinstance(given, dict):
             return original(module, *args, **kwargs)
-        own = {name: each for name, each in module.named_parameters() if is_plain(each)}
-        shares = [is_plain(given.get(name)) and given[name].data_ptr() == own[name].data_ptr() for name in own]
+        is_own = enter(_is_own, module, given, part=PART)
         result = original(module, *args, **kwargs)
-        is_trained = any(map(self._is_trained, list(own.values())[-1:]))
+        enter(self._loaded, module, given, result, bool(is_own), part=PART)
+        return result
+
+    def _loaded(self, module: nn.Module, given: Mapping[str, object], result: Any, is_own: bool) -> None:
+        is_trained = any(map(self._is_trained, list(module.parameters())[-1:]))
         write = self._count(user_source(), is_load=True, is_trained=is_trained)
         if write and write.steps == 1:
             write.missing, write.unexpected = len(result.missing_keys), len(result.unexpected_keys)
             write.loaded = len(given) - write.unexpected
             write.keys = [*result.missing_keys[:1], *result.unexpected_keys[:1]]
-            write.is_own = bool(shares) and all(shares)
-        return result
+            write.is_own = is_own
 
     def _is_trained(self, tensor: Tensor) -> bool:
         latest = [known.latest() for known in self._optimizers.by_line.values() if known.record.updates]
@@ -60,3 +62,11 @@ class Writes:
         write.steps += step != write.last_step
         write.last_step, write.is_trained = step, write.is_trained or is_trained
         return write
+
+
+def _is_own(module: nn.Module, given: Mapping[str, Tensor]) -> bool:
+    """Whether these are the model's own live tensors."""
+    own = {name: each for name, each in module.named_parameters() if is_plain(each)}
+    return bool(own) and all(
+        is_plain(given.get(name)) and given[name].data_ptr() == own[name].data_ptr() for name in own
+    )

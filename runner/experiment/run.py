@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -129,8 +130,7 @@ def execute(
                 report.say(remark)
 
         session = trainer.attach(path, ranks)
-        for observer in evidence.observers(session):
-            session.observe(observer)
+        evidence.observe(session, checks_model=True)
         loop = Loop(trainer, session, Context(path, ranks, received, report, user_cwd))
         record.ending.outcome = loop.outcome
         record.count_steps = lambda: session.step_number
@@ -174,6 +174,12 @@ class _Record:
     def begin(self, trainer: Trainer, place: Place, step: int) -> None:
         path, fields = self._folder.path, self._folder.record
         fingerprints.check(fields, trainer.data.fingerprint, path)
+        encoding = trainer.data.stored()["preprocessing"]
+        if _without_floats(fields.get("preprocessing", encoding)) != _without_floats(encoding):
+            raise RunnerError(
+                f"This version reads the data of {path} in another way than its run.json says under `preprocessing`. "
+                "Finish it with the version that began it, or start a new run."
+            )
         self.ending.is_begun = True
         if not self._is_new:
             parts.cut_back(path, step)
@@ -193,6 +199,11 @@ class _Record:
     def _proved_wrong(self, error: BaseException) -> bool:
         is_bad_input = isinstance(error, RunnerError) and error.exit_status == RunnerError.exit_status
         return is_bad_input and self._is_new and not self._keep and not self.count_steps()
+
+
+def _without_floats(learned: object) -> object:
+    """Their last bits may differ from machine to machine."""
+    return json.loads(json.dumps(learned, default=str), parse_float=lambda text: None)
 
 
 def _is_requeued(path: Path, composed: Composed) -> bool:

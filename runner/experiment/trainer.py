@@ -103,7 +103,7 @@ class Trainer:
     def attach(self, run: Path, ranks: Ranks) -> Session:
         stepping = [self.optimizer] if self.optimizer else []
         budget = self.settings.trainer.save_budget_gb
-        self.session = Session(self.layout, run, ranks, stepping, self.scaler, budget, self.settings.seed)
+        self.session = Session(self.layout, run, ranks, stepping, budget, self.settings.seed)
         self.session.expect_steps(self._expected_steps())
         return self.session
 

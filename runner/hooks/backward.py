@@ -20,7 +20,7 @@ from runner.record.layout import Layout
 from runner.record.recorder import Context, Recorder
 from runner.record.taps import Tap, When
 from runner.torch_compat import private
-from runner.torch_compat.patches import Backward, Closure
+from runner.torch_compat.patches import Backward
 from runner.torch_compat.private import Node
 
 Gradients = tuple[Tensor | None, ...]
@@ -109,25 +109,25 @@ class BackwardHooks:
         self.is_open = False
         self.end_step()
 
-    def run_pass(self, run: Closure, call: Backward) -> object:
+    def begin_pass(self, call: Backward) -> list[RemovableHandle]:
+        """Give the result to `end_pass`, however the pass ends."""
         handles: list[RemovableHandle] = []
+        if self.marks.alive:
+            self._arm(Graph(call.roots, self.marks.key), call, handles)
         self.depth += 1
-        try:
-            if self.marks.alive:
-                self._arm(Graph(call.roots, self.marks.key), call, handles)
-            result = run()
-        finally:
-            self.depth -= 1
-            for handle in handles:
-                handle.remove()
-        if not self.depth:
+        return handles
+
+    def end_pass(self, handles: list[RemovableHandle], has_returned: bool) -> None:
+        self.depth -= 1
+        for handle in handles:
+            handle.remove()
+        if has_returned and not self.depth:
             self.passes += 1
-        return result
 
     def _arm(self, graph: Graph, call: Backward, handles: list[RemovableHandle]) -> None:
         finder = Terms(graph, self.marks)
         computed = graph.leading_to(call.inputs) if call.inputs else None
-        loss_scale = self._recorder.loss_scale()
+        loss_scale, enter = self._recorder.loss_scale, self._recorder.boundary.call
         only_reading = not any(tap.spec.changes for probe in graph.probes for tap in probe.taps)
         later_uses: dict[Edge, tuple[int, _Sum]] = {}  # for a tensor that calls hand on: its uses from some node on
         # Hooks on one node run in the order added, and gradients meet probes in the reverse of the forward order.
@@ -151,10 +151,10 @@ class BackwardHooks:
                 later_uses[edge] = probe.span.start, total
             for term in terms:
                 register = term.node.register_prehook if term.received else term.node.register_hook
-                handles.append(register(functools.partial(total.add, term)))
+                handles.append(register(functools.partial(enter, total.add, term)))
         if call.create_graph and any(probe.span for probe in graph.probes):
             known = set(graph.users)
-            handles += [node.register_hook(functools.partial(_adopt, born(node), known)) for node in graph.users]
+            handles += [node.register_hook(functools.partial(enter, _adopt, born(node), known)) for node in graph.users]
 
     def _terms(self, finder: Terms, probe: Probe) -> list[Term]:
         try:

@@ -6,10 +6,11 @@ ops, and all that varies from step to step (schedules, counters, rows) happens i
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.errors import RunnerError
 from runner.hooks.events import Announcer
@@ -78,8 +79,15 @@ class Hooks:
     """One module's hooks, as the compiler traces them."""
 
     def __init__(
-        self, watched: Watched, stack: CallStack, recorder: Recorder, events: Announcer, layout: Layout
+        self,
+        watched: Watched,
+        stack: CallStack,
+        recorder: Recorder,
+        events: Announcer,
+        layout: Layout,
+        follows_this_thread: Callable[[nn.Module], bool],
     ) -> None:
+        self.follows_this_thread = follows_this_thread
         self.watched, self.stack, self.recorder, self.events = watched, stack, recorder, events
         self.layout, self.lenient = layout, layout.lenient
         number = next(_numbers)
@@ -154,8 +162,14 @@ private.run_while_tracing(_out_of_reach)
 @torch.library.custom_op("hookrunner::enter_call", mutates_args=(), tags=_NO_REPLAY)
 def _enter(key: Tensor, gradients_on: bool) -> None:
     hooks = _hooks[int(key)]
+    hooks.stack.was_compiled = True
+    hooks.recorder.boundary.call(_begin_call, hooks, gradients_on)
+
+
+def _begin_call(hooks: Hooks, gradients_on: bool) -> None:
     stack = hooks.stack
-    stack.was_compiled = True
+    if not hooks.follows_this_thread(hooks.watched.module):
+        return
     if hooks.events.paused:
         if stack.is_captured:
             hooks.recorder.leave_out_of_graph(hooks.layout.taps_within(hooks.watched.module))
@@ -180,13 +194,18 @@ def _enter(key: Tensor, gradients_on: bool) -> None:
 def _forward(tensor: Tensor, key: Tensor, index: int, slot: str, is_partial: bool) -> Tensor:
     """Writes the row. Returns what the graph multiplies by: 1 unless a `scale` fires."""
     hooks = _hooks[int(key)]
-    frames, tap = hooks.stack.frames, hooks.watched.site.taps[index]
-    visit = frames[-1].visit if frames else None
     ones: Tensor = _factor_like(tensor, key, index, slot, is_partial).fill_(1)
+    factor = hooks.recorder.boundary.call(_factor, hooks, tensor, index, slot, ones)
+    return ones if factor is None else factor
+
+
+def _factor(hooks: Hooks, tensor: Tensor, index: int, slot: str, ones: Tensor) -> Tensor | None:
+    frames, tap = hooks.stack.frames, hooks.watched.site.taps[index]
+    visit = frames[-1].visit if frames and not hooks.stack.threads.is_left_out() else None
     if not (visit and tap in visit.plan.taps):
-        return ones
+        return None
     if hooks.recorder.run([tap], tensor, Context(visit.when, slot, quiet=visit.again)) is tensor or not tap.spec.amount:
-        return ones
+        return None
     return actions.change(ones, actions.Firing(tap, tap.spec.amount(hooks.recorder.clock.step), (), None))
 
 
@@ -200,27 +219,35 @@ def _factor_like(tensor: Tensor, key: Tensor, index: int, slot: str, is_partial:
 def _leave(key: Tensor, tracked_outputs: int) -> Tensor:
     """Returns a ticket that tells the backward pass which call a gradient belongs to."""
     hooks = _hooks[int(key)]
-    frame = hooks.stack.pop(hooks.watched)
+    place = hooks.recorder.boundary.call(_end_call, hooks, tracked_outputs)
+    return torch.tensor([int(key), *place] if place else [-1, 0, 0, 0], device="cpu")
+
+
+def _end_call(hooks: Hooks, tracked_outputs: int) -> tuple[int, int, int] | None:
+    frame = None if hooks.stack.threads.is_left_out() else hooks.stack.pop(hooks.watched)
     if frame:
         frame.close()
     if not (frame and frame.visit):
-        return torch.tensor([-1, 0, 0, 0], device="cpu")
+        return None
     if tracked_outputs > 1:
         hooks.recorder.note(frame.visit.plan.grad_output, notes.COMPILED_OUTPUTS)
     phase, micro, call = frame.visit.when
-    return torch.tensor([int(key), PHASES.index(phase), micro, call], device="cpu")
+    return PHASES.index(phase), micro, call
 
 
 @torch.library.custom_op("hookrunner::backward", mutates_args=(), tags=_NO_REPLAY)
 def _backward(gradient: Tensor, ticket: Tensor, slot: str) -> Tensor:
-    number, phase, micro, call = ticket.tolist()
-    result = gradient
-    if hooks := _hooks.get(number):
-        recorder, when = hooks.recorder, When(PHASES[phase], micro, call)
-        if plan := hooks.watched.site.plan(recorder.clock.due[when.phase]):
-            context = Context(when, slot, loss_scale=recorder.loss_scale())
-            result = recorder.run(plan.for_call(call).grad_output, gradient, context)
-    return torch.empty_like(gradient).copy_(result)  # an op may not return its input
+    number, *place = ticket.tolist()
+    hooks = _hooks.get(number)
+    result = hooks.recorder.boundary.call(_tap_gradient, hooks, gradient, slot, *place) if hooks else None
+    return torch.empty_like(gradient).copy_(gradient if result is None else result)  # an op may not return its input
+
+
+def _tap_gradient(hooks: Hooks, gradient: Tensor, slot: str, phase: int, micro: int, call: int) -> Tensor | None:
+    recorder, when = hooks.recorder, When(PHASES[phase], micro, call)
+    plan = hooks.watched.site.plan(recorder.clock.due[when.phase])
+    context = Context(when, slot, loss_scale=recorder.loss_scale)
+    return recorder.run(plan.for_call(call).grad_output, gradient, context) if plan else None
 
 
 _enter.register_fake(lambda key, gradients_on: None)

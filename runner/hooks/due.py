@@ -1,5 +1,6 @@
 """Which parameters have taps that are due: by kind, by optimizer, and on this rank."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from runner.record import notes, shards
 from runner.record.groups import Group
 from runner.record.layout import Layout, WatchedParameter
 from runner.record.ranks import Ranks
-from runner.record.recorder import Recorder
+from runner.record.recorder import Context, Recorder
 from runner.record.taps import Tap
 from runner.torch_compat import private
 
@@ -25,6 +26,25 @@ _PARAMETERS = operator.itemgetter("params")
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return itertools.chain.from_iterable(map(_PARAMETERS, optimizer.param_groups))
+
+
+def run_taps(recorder: Recorder, taps: list[Tap], tensor: Tensor, context: Context) -> Tensor | None:
+    """On a parameter, its gradient or its update. Returns the changed tensor, or None if the taps only read."""
+    context = dataclasses.replace(context, slot=taps[0].slot)
+    whole = tensor.detach() if shards.is_sharded(tensor) else None
+    by_piece = whole is not None and shards.pieces_suffice(whole, taps)
+    if whole is not None:
+        tensor = shards.values(whole, by_piece)
+        context.before = None if context.before is None else shards.values(context.before, by_piece)
+        context.whole_shape = whole.shape if by_piece else None
+    elif not private.is_opaque(tensor) or any(tap.spec.changes for tap in taps):
+        tensor = tensor.detach()
+    if recorder.rank and not by_piece:
+        context.quiet = True
+    result = recorder.run(taps, tensor, context)
+    if result is tensor:
+        return None
+    return result if whole is None else shards.like(whole, result, by_piece)
 
 
 class Chosen:

@@ -10,32 +10,29 @@ session.observe(CountsClears())
 """
 
 import contextlib
-import os
-import sys
-import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType, MethodType
-from typing import NamedTuple
+from types import MethodType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
-from runner.errors import RunnerError, warn
 from runner.hooks import ops
 from runner.torch_compat import private
+from runner.torch_compat.boundary import WHOLE, Boundary
 from runner.torch_compat.patches import LossCall
 
-__all__ = ["Announcer", "LossCall", "Observer", "Source", "user_frames", "user_source"]
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_BUILT_IN_RUN = os.path.join(_OURS, "experiment", "run.py")  # whoever calls it has no part in the training
+__all__ = ["Announcer", "LossCall", "Observer"]
 
 
 class Observer:
     """Override the events that you need. What an observer does with torch is not watched, and is no event."""
+
+    is_essential = False  # If it fails, the whole session does. Any other observer is dropped, and the rest go on.
+    has_failed = False
 
     def forward_began(self, module: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         """An outermost call of a watched module. Inside compiled code, the arguments are not known and are empty."""
@@ -56,7 +53,7 @@ class Observer:
         """`zero_grad` has been called. The gradients are still there."""
 
     def clipping(self, parameters: list[Tensor]) -> None:
-        """`clip_grad_norm_` or `clip_grad_value_` has been called. The gradients are not clipped yet."""
+        """One of PyTorch's functions for it has been called. The gradients are not clipped yet."""
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         """Its own constructor may not have finished."""
@@ -68,7 +65,10 @@ class Observer:
         """If it was given a closure, the forward and backward passes are still to come."""
 
     def gradients_final(self, optimizer: Optimizer) -> None:
-        """The optimizer is about to use them, and `param_grad` has been read. A closure leads here each time."""
+        """The optimizer is about to use them, and `param_grad` has been read.
+
+        In a session that changes training, a closure leads here each time. In any other, it never does.
+        """
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         pass
@@ -78,6 +78,9 @@ class Observer:
 
     def scheduler_stepped(self, scheduler: LRScheduler) -> None:
         pass
+
+    def loader_starting(self, loader: DataLoader[Any]) -> None:
+        """A pass over it begins."""
 
     def step_ending(self, step: int) -> None:
         """The last chance to log a metric for this step."""
@@ -92,9 +95,12 @@ class Observer:
 class Announcer:
     """Calls a session's observers. While `paused` is set, every hook of the session lets things pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, boundary: Boundary) -> None:
         self.paused = False
-        self._handlers: dict[str, list[MethodType]] = {name: [] for name in vars(Observer) if name[0] != "_"}
+        self._boundary = boundary
+        self._handlers: dict[str, list[MethodType]] = {
+            name: [] for name, each in vars(Observer).items() if callable(each)
+        }
 
     def add(self, observer: Observer) -> None:
         for event, handlers in self._handlers.items():
@@ -113,9 +119,7 @@ class Announcer:
             for handle in handlers:
                 try:
                     handle(*args)
-                except RunnerError:
-                    raise
-                except Exception as error:  # our fault, and no reason to end the user's training
+                except Exception as error:
                     self._drop(handle.__self__, error)
         finally:
             self.paused, ops.ours.at_work = was_paused, was_hidden
@@ -128,39 +132,11 @@ class Announcer:
         finally:
             self.paused = was_paused
 
-    def _drop(self, observer: object, error: Exception) -> None:
+    def _drop(self, observer: Any, error: Exception) -> None:
+        self._boundary.fail(error, WHOLE if observer.is_essential else type(observer).__name__)
+        observer.has_failed = True
         for event, handlers in self._handlers.items():
             self._handlers[event] = [each for each in handlers if each.__self__ is not observer]
-        warn(f"{type(observer).__name__} stopped recording, after {type(error).__name__}: {error}. Training goes on.")
 
 
 private.never_compile_alone(Announcer.announce)
-
-
-class Source(NamedTuple):
-    file: str
-    line: int
-
-
-def user_frames() -> Iterator[FrameType]:
-    """The running frames of the user's own code, innermost first: not ours, Python's or an installed library's."""
-    frame = _next_of_user(sys._getframe(1))
-    while frame:
-        yield frame
-        frame = _next_of_user(frame.f_back)
-
-
-def user_source() -> Source | None:
-    """The line of the user's own code that is running."""
-    frame = _next_of_user(sys._getframe(1))
-    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def _next_of_user(frame: FrameType | None) -> FrameType | None:
-    """This frame, or the nearest of its callers, that runs the user's own code."""
-    while frame:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
-            return frame
-        frame = None if file == _BUILT_IN_RUN else frame.f_back
-    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,15 +15,19 @@ from runner.hooks.backward import BackwardHooks
 from runner.hooks.call import Call
 from runner.hooks.events import Announcer
 from runner.hooks.leaves import Shortcut, Shortcuts
-from runner.hooks.ops import OpCall, OpMode
+from runner.hooks.ops import OpCall, OpMode, is_op
 from runner.hooks.stack import CallStack
+from runner.hooks.threads import Threads
+from runner.patterns import ROOT
 from runner.record import notes
 from runner.record.layout import Layout, Watched
 from runner.record.recorder import Recorder
 from runner.record.taps import Visit, When
+from runner.specs.op_names import normalise
 from runner.torch_compat import module_hooks, private
 from runner.torch_compat.module_hooks import Arguments, Hooked
 from runner.torch_compat.private import backward_id, function_modes, is_jit_tracing, next_node_number
+from runner.trace.notes import Note
 
 FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -31,14 +36,14 @@ class ForwardHooks:
     """Keeps hooks on the modules that the layout lists."""
 
     def __init__(self, layout: Layout, recorder: Recorder, events: Announcer, backward: BackwardHooks) -> None:
-        self.stack = CallStack(recorder.clock, backward)
+        self.stack = CallStack(recorder.clock, backward, Threads(finds_steps=layout.lenient))
         self._layout, self._recorder, self._events, self._backward = layout, recorder, events, backward
         self._clock = recorder.clock
         self._hooked: dict[Watched, Hooked] = {}
         self._traced: dict[Watched, compiled.Hooks] = {}
         self._shortcuts: dict[Watched, Shortcuts] = {}
         self._lifted: module_hooks.Lifted | None = None
-        self._compiled_functions = 0
+        self._compiled_functions = self._ops_running = 0
         self._training_function = -1
 
     def install(self) -> None:
@@ -68,6 +73,34 @@ class ForwardHooks:
         self._shortcuts.clear()
         if self._has_compiled():
             private.forget_compiled_code()
+
+    def let_go(self) -> bool:
+        """The session has stopped. False inside an op, whose mode cannot be left while it runs."""
+        if self._ops_running:
+            return False
+        self.stack.unwind()
+        if not self._has_compiled():  # Compiled code that is running still needs what it has traced.
+            self.remove()
+        return True
+
+    def follows_this_thread(self, module: nn.Module) -> bool:
+        """It is about to call a module."""
+        threads = self.stack.threads
+        if get_ident() == threads.ident:
+            return True
+        if backward_id() != -1:  # a recompute, which on a GPU runs in a thread of autograd's
+            return bool(self._backward.depth) and not threads.is_left_out()
+        is_in_call = bool(self.stack.frames)
+        is_followed = threads.follow_this_one(is_in_call)
+        if is_followed and is_in_call:
+            self.stack.unwind()
+        if threads.has_left_out:
+            changing = [tap for tap in self._layout.taps_within(module) if tap.spec.changes]
+            if changing:
+                raise RunnerError(f"{changing[0].spec.key} cannot change a model that two threads run at once.")
+            reason = notes.OTHER_THREAD
+            self._recorder.notes[Note("watch", ROOT, "everything", reason.text, reason.code)] = None
+        return is_followed
 
     def follow_changes(self, even_if_idle: bool = False) -> None:
         """A layer may have been replaced or added since we last looked."""
@@ -100,17 +133,21 @@ class ForwardHooks:
         return self.stack.was_compiled or private.compiled_functions() != self._compiled_functions
 
     def _hook(self, watched: Watched) -> Hooked:
-        traced = compiled.Hooks(watched, self.stack, self._recorder, self._events, self._layout)
+        traced = compiled.Hooks(
+            watched, self.stack, self._recorder, self._events, self._layout, self.follows_this_thread
+        )
         self._traced[watched] = traced
         shortcuts = self._shortcuts[watched] = Shortcuts(self._recorder, self._backward)
         clock, stack, frames, events = self._clock, self.stack, self.stack.frames, self._events
-        site, layout = watched.site, self._layout
+        site, layout, threads = watched.site, self._layout, self.stack.threads
         # An encoder layer must hide our hooks even when nothing is due: see module_hooks.unnoticed.
         can_rest = not (watched.is_root or isinstance(watched.module, nn.TransformerEncoderLayer))
 
         def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
             if is_compiling():
                 return traced.before(args, kwargs)
+            if get_ident() != threads.ident and not (private.is_replica(module) or self.follows_this_thread(module)):
+                return None
             shortcuts.taken = None  # in case Ctrl-C cut the last call short
             if events.paused or is_jit_tracing():  # A tracer would record our ops as the model's.
                 if stack.is_captured:  # The hooks of inner modules may be off.
@@ -135,6 +172,8 @@ class ForwardHooks:
             return self._before(watched, args, kwargs)
 
         def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            if not is_dynamo_compiling() and get_ident() != threads.ident and threads.is_left_out():
+                return None
             if not is_dynamo_compiling() and (shortcut := shortcuts.taken):
                 shortcuts.taken = None
                 if watched.first_call is None:
@@ -158,7 +197,8 @@ class ForwardHooks:
         # Leaves of torch's own are many, and are seldom called that way.
         is_own_class = not type(watched.module).__module__.startswith("torch.")
         meets_forward = (watched.is_root or is_own_class) and not watched.is_compiled
-        return Hooked(watched.module, before, after, is_unseen if meets_forward else None)
+        guarded = self._recorder.boundary.guarded
+        return Hooked(watched.module, guarded(before), guarded(after), guarded(is_unseen) if meets_forward else None)
 
     def _new_shortcut(self, watched: Watched, shortcuts: Shortcuts) -> Shortcut | None:
         due, when = self._clock.turn
@@ -181,7 +221,9 @@ class ForwardHooks:
             self._recorder.batches.begin_call((args, kwargs), self._layout.has_samples_second)
         changed = None
         if frame.visit:
-            frame.call = call = self._call(frame.visit, args, kwargs, vars(module).get("inplace") is True)
+            in_place = vars(module).get("inplace") is True
+            call = Call(self._recorder, self._backward, frame.visit, args, kwargs, in_place, watched.may_overwrite)
+            frame.call = call
             if call.kwargs is not kwargs:
                 changed = call.args, call.kwargs
         fusable = isinstance(module, FUSABLE) and _may_fuse(module, args)
@@ -207,6 +249,9 @@ class ForwardHooks:
             if frame.visit and not frame.call and stack.was_compiled:  # only the pre-hook was compiled
                 frame.call = self._call(frame.visit, (), {}, False)
             result = frame.call.end(output) if frame.call else output
+            if frame.call and frame.visit and frame.visit.plan.changes_forward:
+                watched.has_overwritten |= frame.call.has_overwritten
+                watched.modes_changed_in.add(watched.module.training)
             if not stack.frames and backward_id() == -1:
                 self._events.announce("forward_ended", watched.module, result)
             return result
@@ -249,20 +294,34 @@ class ForwardHooks:
         return bool(due)
 
     def _op(self, watched: Watched, surroundings: tuple[int, bool], op: OpCall) -> Any:
+        enter = self._recorder.boundary.call
+        self._ops_running += 1
+        try:
+            if (call := enter(self._begin_op, watched, surroundings, op)) is None:
+                return op.function(*op.args, **op.kwargs)
+            result = op.function(*call.args, **call.kwargs)
+            changed = enter(call.end, result)
+            return result if changed is None else changed
+        finally:
+            self._ops_running -= 1
+
+    def _begin_op(self, watched: Watched, surroundings: tuple[int, bool], op: OpCall) -> Call | None:
+        name, in_place = normalise(getattr(op.function, "__name__", "").partition(".")[0])
+        if not is_op(name):
+            return None
         frames = self.stack.frames
         if frames and frames[-1].mode and frames[-1].mode.traced:
             watched.is_compiled = True
         if watched.is_compiled:
             compiled.leave_out(self._recorder, watched.op_taps, self._layout.lenient)
-            return op.function(*op.args, **op.kwargs)
-        site = self._layout.op_site(watched, op.name)
+            return None
+        site = self._layout.op_site(watched, name)
         visit = self.stack.visit(site, backward_id() != -1) if site.taps else None
         if visit is None:
-            return op.function(*op.args, **op.kwargs)
+            return None
         if surroundings != _surroundings():
-            self._check_bare_checkpoint(visit, op.name)
-        call = self._call(visit, op.args, op.kwargs, op.in_place)
-        return call.end(op.function(*call.args, **call.kwargs))
+            self._check_bare_checkpoint(visit, name)
+        return self._call(visit, op.args, op.kwargs, in_place or op.kwargs.get("inplace") is True)
 
     def _check_bare_checkpoint(self, visit: Visit, name: str) -> None:
         """A checkpointed function is recomputed without its module's `forward`, where our mode is off."""

@@ -4,6 +4,8 @@ If the call has made that output and it is no view, the gradient is simply what 
 node is hooked at once, with no probe and no walk of the graph.
 """
 
+import functools
+
 from torch import Tensor
 
 from runner.hooks.backward import BackwardHooks, Gradients
@@ -19,13 +21,14 @@ MOST_KEPT = 128  # for one leaf: each micro-batch, and each call within it, has 
 class Shortcut:
     """For one call of one leaf, under one set of due specs. It serves every step that has such a call."""
 
-    __slots__ = ("_backward", "_gradient", "_has_hooked", "_output", "_recorder", "plan", "when")
+    __slots__ = ("_backward", "_gradient", "_has_hooked", "_hook", "_output", "_recorder", "plan", "when")
 
     def __init__(self, recorder: Recorder, backward: BackwardHooks, plan: Plan, when: When) -> None:
         self._recorder, self._backward, self.plan, self.when = recorder, backward, plan, when
         self._output = Reader(recorder, plan.output, when) if plan.output else None
         self._gradient = Reader(recorder, plan.grad_output, when) if plan.grad_output else None
         self._has_hooked = False
+        self._hook = functools.partial(recorder.boundary.call, self._read_gradient)
 
     def take(self, output: object, first_node: int) -> bool:
         """False, with nothing done, if this output needs the general way. The call began at `first_node`."""
@@ -35,7 +38,7 @@ class Shortcut:
             node = output.grad_fn
             if node is None or node_number(node) < first_node or output.output_nr or base_of(output) is not None:
                 return False
-            node.register_prehook(self._read_gradient)
+            node.register_prehook(self._hook)
             if not self._has_hooked:
                 self._has_hooked = True
                 for tap in self.plan.grad_output:
@@ -48,10 +51,10 @@ class Shortcut:
         gradient, recorder = gradients[0], self._recorder
         if gradient is None or not self._backward.is_open:  # the graph may outlive the session
             return
-        if self._gradient and recorder.scaler is None:
+        if self._gradient and recorder.loss_scale is None:
             self._gradient.read(gradient)
         else:
-            recorder.run(self.plan.grad_output, gradient, Context(self.when, "", loss_scale=recorder.loss_scale()))
+            recorder.run(self.plan.grad_output, gradient, Context(self.when, "", loss_scale=recorder.loss_scale))
 
 
 class Shortcuts:

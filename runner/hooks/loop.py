@@ -1,14 +1,19 @@
 """From what PyTorch is asked to do, in any thread and for any model, to the events of one session's loop."""
 
 import contextlib
+import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 
 from runner.errors import RunnerError
 from runner.hooks.backward import BackwardHooks
@@ -18,10 +23,30 @@ from runner.hooks.forward import ForwardHooks
 from runner.hooks.graph import Graph
 from runner.hooks.parameters import ParameterHooks
 from runner.hooks.per_sample.collect import SampleGradients
+from runner.hooks.scaling import Scale, Scaling
 from runner.record.layout import Layout
 from runner.record.recorder import Recorder
 from runner.torch_compat import patches, private
-from runner.torch_compat.patches import Backward, Closure, LossCall
+from runner.torch_compat.patches import Backward, Closure, Ending, LossCall, StepCall
+
+
+@dataclasses.dataclass
+class _Stepping:
+    """An optimizer in the middle of its step."""
+
+    optimizer: Optimizer
+    is_wrapped: bool  # its closure
+    versions: list[int] | None = None  # of its parameters, at the latest backward pass inside the step
+
+    def note_pass(self) -> None:
+        self.versions = list(map(private.version_of, parameters_of(self.optimizer)))
+
+    def has_moved_on(self) -> bool:
+        """From the point of that pass: one evaluation may take several passes."""
+        if self.versions is None:
+            return False
+        has_moved = self.versions != list(map(private.version_of, parameters_of(self.optimizer)))
+        return has_moved or all(each.grad is None for each in parameters_of(self.optimizer))
 
 
 class LoopHooks(patches.Listener):
@@ -37,13 +62,16 @@ class LoopHooks(patches.Listener):
         parameters: ParameterHooks,
         flush: Callable[[], None],
     ) -> None:
-        self.reads_before_clipping = False
+        self.boundary = recorder.boundary
         self.steps_taken = 0  # by all optimizers, in this step of the session
         self.ever_stepped = False
         self._layout, self._recorder, self._events = layout, recorder, events
         self._forward, self._backward, self._parameters = forward, backward, parameters
+        self._gradients, self._threads = parameters.gradients, forward.stack.threads
+        self._scaling = Scaling()
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # -> layout version
         self._step_depth = 0  # a subclass or a wrapper calls a second `step` inside the first
+        self._stepping: _Stepping | None = None
         self._steps_before_scaler = 0
         self._flush = flush
         self._capture = contextlib.ExitStack()
@@ -55,40 +83,58 @@ class LoopHooks(patches.Listener):
 
     def end_step(self) -> None:
         self.steps_taken = self._step_depth = 0
+        self._stepping, self.boundary.refuses_mistakes = None, False
         if self._per_sample:
             self._per_sample.end_step()
 
-    def backward(self, run: Closure, call: Backward) -> object:
-        if self._events.paused or not (self._in_our_thread() or self._reaches_model(call)):
-            return run()
+    def backward_beginning(self, call: Backward) -> Ending | None:
+        if self._events.paused or self._threads.is_left_out():
+            return None
+        if not (self._in_our_thread() or self._reaches_model(call)):
+            return None
         if self._backward.depth:  # a reentrant checkpoint's, inside another
-            return self._backward.run_pass(run, call)
-        recorder = self._recorder
+            return functools.partial(self._backward.end_pass, self._backward.begin_pass(call))
+        recorder, scale = self._recorder, self._scaling.of_pass(call.roots)
+        recorder.loss_scale = scale.factor if scale else None
+        if call.fills_grad and self._stepping and self._stepping.has_moved_on():
+            self._end_evaluation()
         self._events.announce("backward_began", call.roots, call.fills_grad)
         if call.fills_grad:
+            self._threads.has_trained = True
             recorder.clock.note_training()
             self._forward.follow_changes()
-            self._parameters.before_backward()
-            if recorder.triggers.follows_loss:
-                recorder.triggers.add_loss(call.roots, recorder.loss_scale())
+            if recorder.triggers.follows_loss and not self._gradients.is_repeat:
+                recorder.triggers.add_loss(call.roots, recorder.loss_scale)
             if self._per_sample:
                 self._per_sample.begin_pass(call, self._layout.unfed)
-        try:
-            result = self._backward.run_pass(run, call)
-        finally:
-            if self._per_sample:
-                self._per_sample.end_pass()
-        if call.fills_grad:
-            if recorder.batches.are_wanted:
-                recorder.batches.forget_given()
-            self._parameters.after_backward()
+            self._gradients.before_pass()
+        return functools.partial(self._end_pass, call.fills_grad, scale, self._backward.begin_pass(call))
+
+    def _end_pass(
+        self, fills_grad: bool, scale: Scale | None, handles: list[RemovableHandle], has_returned: bool
+    ) -> None:
+        self._backward.end_pass(handles, has_returned)
+        self._gradients.leave_pass()
+        if self._per_sample:
+            self._per_sample.end_pass()
+        if not has_returned:
+            return
+        if fills_grad:
+            if self._recorder.batches.are_wanted:
+                self._recorder.batches.forget_given()
+            self._parameters.after_backward(scale)
+            if stepping := self._stepping:
+                stepping.note_pass()
+                if self.boundary.changes_training and not stepping.is_wrapped:
+                    self._make_final(stepping.optimizer)
         self._events.announce("backward_ended")
-        return result
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._announce("optimizer_made", optimizer)
 
-    def before_step(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+    def before_step(self, call: StepCall) -> Closure | None:
+        """Only a change needs to know when a closure has returned, so only then is it wrapped."""
+        optimizer, closure = call.optimizer, call.closure if self.boundary.changes_training else None
         if not self._is_ours(optimizer):
             if self._forward.stack.is_captured:
                 self._parameters.leave_out_of_graph(optimizer)
@@ -97,37 +143,52 @@ class LoopHooks(patches.Listener):
             self._step_depth += 1
             return None
         self._events.announce("optimizer_stepping", optimizer)
-        self._step_depth = 1
-        reading = self._parameters.before_step(optimizer, closure) or closure
-        if reading is None:
+        # A function of another name may be anything. A change must not wait for it.
+        are_final = closure is None and (self.boundary.changes_training or not call.has_function)
+        self._step_depth, self._stepping = 1, _Stepping(optimizer, is_wrapped=closure is not None)
+        self._parameters.before_step(optimizer, are_final)
+        if are_final:
             self._events.announce("gradients_final", optimizer)
+        if closure is None:
             return None
 
-        def evaluate() -> object:
-            loss = reading()
-            self._events.announce("gradients_final", optimizer)
+        @functools.wraps(closure)
+        def evaluate(*args: object, **kwargs: object) -> object:
+            loss = closure(*args, **kwargs)
+            self.boundary.call(self._make_final, optimizer)
             return loss
 
         return evaluate
 
+    def _make_final(self, optimizer: Optimizer) -> None:
+        self._parameters.gradients_final(optimizer)
+        self._events.announce("gradients_final", optimizer)
+        self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        """L-BFGS evaluates its closure at many points, of which the first gives the step's rows and its loss."""
+        if self._stepping:
+            self._gradients.settle(self._stepping.optimizer)
+            self._gradients.is_repeat = True
+
     def after_step(self, optimizer: Optimizer) -> None:
-        if self._events.paused or optimizer not in self._parameters.optimizers:
+        if self._events.paused or optimizer not in self._parameters.optimizers or self._threads.is_left_out():
             return
         self._step_depth = max(self._step_depth - 1, 0)
         if not self._step_depth:
             self.steps_taken += 1
             self.ever_stepped = True
+            self._stepping, self._gradients.is_repeat = None, False
             self._parameters.after_step(optimizer)
             self._events.announce("optimizer_stepped", optimizer)
 
-    def scaling(self, scaler: GradScaler) -> None:
-        """A scaler that nobody named is taken for ours if our model is training."""
-        if self._recorder.scaler is None and self._recorder.clock.outermost and self._in_our_thread():
-            self._recorder.scaler = scaler
+    def scaled(self, scaler: GradScaler, result: object) -> None:
+        self._scaling.mark(scaler, result)
 
     def before_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
             self._steps_before_scaler = self.steps_taken
+            self._gradients.scaler_steps(scaler, optimizer)
 
     def after_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer) and self.steps_taken == self._steps_before_scaler:
@@ -135,13 +196,18 @@ class LoopHooks(patches.Listener):
             self._events.announce("optimizer_skipped", optimizer)
 
     def clearing(self, owner: Optimizer | nn.Module) -> None:
-        self._announce("gradients_cleared", owner)
+        if self._events.paused or not self._in_our_thread():
+            return
+        self._events.announce("gradients_cleared", owner)
+        if self._stepping and self._stepping.versions:
+            self._end_evaluation()
+        else:
+            self._gradients.cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters())
 
     def clipping(self, parameters: list[Tensor]) -> None:
         if self._events.paused or not self._in_our_thread():
             return
-        if self.reads_before_clipping:
-            self._parameters.read_gradients_of(parameters)
+        self._parameters.read_gradients_of(parameters)
         self._events.announce("clipping", parameters)
 
     def scheduler_stepped(self, scheduler: LRScheduler) -> None:
@@ -151,15 +217,17 @@ class LoopHooks(patches.Listener):
         if private.backward_id() == -1:  # else it is a checkpoint's recompute
             self._announce("loss_computed", call)
 
-    @contextlib.contextmanager
-    def converting(self) -> Iterator[None]:
+    def loader_starting(self, loader: DataLoader[Any]) -> None:
+        self._announce("loader_starting", loader)
+
+    def conversion_beginning(self) -> Ending | None:
         # The compiler uses FX too, in the middle of a call or of a backward pass.
-        is_between_calls = not self._forward.stack.frames and private.backward_id() == -1
-        if self._in_our_thread() and is_between_calls:
-            with self._events.pause(), self._forward.hidden():
-                yield
-        else:
-            yield
+        if self._forward.stack.frames or private.backward_id() != -1 or not self._in_our_thread():
+            return None
+        hiding = contextlib.ExitStack()
+        hiding.enter_context(self._events.pause())
+        hiding.enter_context(self._forward.hidden())
+        return lambda has_returned: hiding.close()
 
     def capture_beginning(self) -> None:
         """A launch of ours would become part of the graph. And a wait for the GPU, in any thread, would spoil it."""
@@ -183,7 +251,7 @@ class LoopHooks(patches.Listener):
             self._events.announce(event, subject)
 
     def _in_our_thread(self) -> bool:
-        return threading.get_ident() == self._forward.stack.thread
+        return threading.get_ident() == self._threads.ident
 
     def _reaches_model(self, call: Backward) -> bool:
         """A pass in another thread may still be ours: on a GPU, autograd runs nested passes in threads of its own."""
@@ -191,7 +259,7 @@ class LoopHooks(patches.Listener):
         return bool(graph.marked) or self._layout.owns_any(getattr(node, "variable", None) for node in graph.users)
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        if self._events.paused:
+        if self._events.paused or self._threads.is_left_out():
             return False
         if optimizer in self._parameters.optimizers:
             return True

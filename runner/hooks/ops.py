@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from runner.specs.op_names import normalise
 from runner.torch_compat import private
 
 # These ask about a tensor, or steer autograd. They compute nothing, so "*" passes over them.
@@ -22,11 +21,13 @@ _modes: "weakref.WeakSet[OpMode]" = weakref.WeakSet()
 
 
 class OpCall(NamedTuple):
-    name: str
-    in_place: bool
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+def is_op(name: str) -> bool:
+    return name not in _NOT_OPS and not name.startswith("is_")
 
 
 class _Ours(threading.local):
@@ -64,10 +65,7 @@ class OpMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if not self._active or ours.at_work:
             return func(*args, **kwargs)
-        name, in_place = normalise(getattr(func, "__name__", "").partition(".")[0])
-        if name in _NOT_OPS or name.startswith("is_"):
-            return func(*args, **kwargs)
-        return self._handle(OpCall(name, in_place or kwargs.get("inplace") is True, func, args, kwargs))
+        return self._handle(OpCall(func, args, kwargs))
 
 
 def _mark_traced() -> bool:

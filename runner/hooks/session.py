@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from runner.errors import RunnerError, warn
+from runner.errors import RunnerError, tell, warn
 from runner.hooks.backward import BackwardHooks
 from runner.hooks.events import Announcer, Observer
 from runner.hooks.forward import ForwardHooks
@@ -23,14 +22,17 @@ from runner.record.layout import Layout
 from runner.record.ranks import Ranks
 from runner.record.recorder import Context, Recorder
 from runner.record.saving import Saver
+from runner.record.stats.launches import Launches
 from runner.record.taps import Clock, When
+from runner.record.transfer import Transfer
 from runner.specs.condition import OF_LOSS
 from runner.specs.spec import PARAMETER_KINDS, Spec
 from runner.torch_compat import nest, patches
+from runner.torch_compat.boundary import WHOLE, WRITER, Boundary
 from runner.torch_compat.module_hooks import Arguments
 from runner.trace import schema, structure
 from runner.trace.notes import Code, Note
-from runner.trace.writer import Writer
+from runner.trace.writer import Guest, Writer
 
 _open: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -40,27 +42,32 @@ class Session:
 
     The rows go to `run`, a folder that has been claimed already. Integrations, the built-in loop and observers use
     the methods of this class, and nothing behind them.
+
+    In a loop of the user's own, it is given its `boundary`, and a way to make the folder again if that is removed.
     """
 
     def __init__(
         self,
         layout: Layout,
-        run: Path,
+        run: Path | None,
         ranks: Ranks,
         optimizers: list[Optimizer],
-        scaler: GradScaler | None,
         save_budget_gb: float,
         seed: int,
+        boundary: Boundary | None = None,
+        make_again: Callable[[], None] | None = None,
     ) -> None:
         self.layout = layout
         self.ranks = ranks
+        self.boundary = boundary or Boundary(is_guest=False, changes_training=True)
         self._clock = Clock(layout.specs)
         _check_replicas_stay_equal(layout.specs, ranks)
-        self._writer = Writer(run, ranks.rank, functools.partial(rows.tabulate, rank=ranks.rank))
+        self._run, self._make_again = run, make_again
+        guest = Guest(self._writer_failed, self._folder_removed) if self.boundary.is_guest else None
+        self._writer = Writer(run, ranks.rank, functools.partial(rows.tabulate, rank=ranks.rank), guest)
         saver = Saver(save_budget_gb * 1e9 / ranks.count, self._writer.add_file)
-        self._recorder = Recorder(layout.specs, self._clock, ranks.rank, seed, saver)
-        self._recorder.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._events = Announcer()
+        self._recorder = Recorder(layout.specs, self._clock, ranks.rank, seed, saver, self.boundary)
+        self._events = Announcer(self.boundary)
         self._backward = BackwardHooks(self._recorder, layout)
         self._forward = ForwardHooks(layout, self._recorder, self._events, self._backward)
         self._parameters = ParameterHooks(self._recorder, layout, optimizers, ranks)
@@ -70,34 +77,32 @@ class Session:
         self._fired_earlier: set[notes.Key] = set()
         self._stored_layers: list[structure.Layer] = []
         self._stored_version = -1
-        self._until_closing: contextlib.ExitStack | None = None  # while it is running
+        self._stops: dict[str, int] = {}  # the step at which the writer, or the whole session, has stopped
+        self._is_running = False
+        self.patches = contextlib.ExitStack()  # those of observers too; they end with the session, or when it stops
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """However the block ends, the hooks come off and every row is written."""
         _open.add(self)
+        enter = self.boundary.call
+        self.boundary.let_go = self._let_go
         with contextlib.ExitStack() as stack:
-            self._until_closing = stack
-            stack.callback(setattr, self, "_until_closing", None)
+            stack.callback(self.boundary.close)
             stack.callback(self._writer.close)
-            stack.callback(self._backward.close)
-            stack.callback(self._forward.remove)
-            stack.enter_context(patches.listening(self._loop))
-            self._hear_losses_if_wanted()
-            self._forward.install()
+            stack.callback(self._take_off)
+            enter(self._put_on)
             try:
                 yield
-                if self.step_has_begun:
+                if enter(lambda: self.step_has_begun):
                     self.end_step()
             except BaseException as error:
-                self._forward.stack.unwind()
                 with contextlib.suppress(Exception):  # after a CUDA error, say: the first error is the news
-                    self._events.announce("step_ending", self._clock.step)
-                    self._submit(combine=False)  # the rows that led up to it
-                    self._close()
+                    enter(self._keep_last_rows)
+                    enter(self._close)
                 self._recorder.blame_change(error)
                 raise
-            self._close()
+            enter(self._close)
         self.ranks.wait_for_all()
 
     # Where training stands
@@ -153,13 +158,24 @@ class Session:
         return [self.layout.model_of(each.module) for each in self._forward.stack.called]
 
     def loss_scale(self) -> Tensor | None:
-        """The factor that a GradScaler has put on the loss, on its device."""
-        return self._recorder.loss_scale()
+        """The factor that a GradScaler has put on the running backward pass, or on the last. It is on its device."""
+        return self._recorder.loss_scale
+
+    @property
+    def is_repeating(self) -> bool:
+        """An optimizer evaluates its closure for the second time or later."""
+        return self._parameters.gradients.is_repeat
 
     # Steering
 
     def end_step(self) -> None:
         self._loop.refuse_in_capture()
+        exchanges = self.ranks.exchanges
+        self.boundary.call(self._end_step)
+        if self.boundary.has_stopped and self.ranks.exchanges == exchanges:
+            self.ranks.stop()
+
+    def _end_step(self) -> None:
         clock, was_idle = self._clock, self._clock.calls_idle
         self._forward.stack.end_step()
         self._parameters.end_step()
@@ -188,10 +204,10 @@ class Session:
     def end_batch(self) -> None:
         self._forward.stack.unwind()
 
-    def grads_ready(self, optimizer: Optimizer | None = None) -> None:
-        """Read `param_grad` now, before the loop clips it."""
+    def grads_ready(self, optimizer: Optimizer | None = None, afresh: bool = False) -> None:
+        """The gradients are final, and the loop clips them next. `afresh`: read again what has been read."""
         if not self._forward.stack.is_captured:
-            self._parameters.grads_ready(optimizer)
+            self._parameters.grads_ready(optimizer, afresh)
 
     def set_samples(self, ids: Sequence[int], split: str) -> None:
         """Which samples the next forward call gets."""
@@ -203,10 +219,6 @@ class Session:
 
     def expect_steps(self, total: int | None) -> None:
         self._recorder.details.forecast.total_steps = total
-
-    def read_before_clipping(self) -> None:
-        """From now on, read `param_grad` whenever one of PyTorch's clipping functions is about to change it."""
-        self._loop.reads_before_clipping = True
 
     def read_without_step(self) -> None:
         """Read the parameter kinds after a backward pass that no update follows."""
@@ -250,6 +262,10 @@ class Session:
         """For a module that has joined after PyTorch collected the pre-hooks of its call."""
         return self._forward.enter_late(module, args, kwargs)
 
+    def follows_this_thread(self, module: nn.Module) -> bool:
+        """It is about to call the module."""
+        return self._forward.follows_this_thread(module)
+
     @property
     def running_module(self) -> nn.Module | None:
         """The innermost watched module whose call is in progress, as far as the hooks follow it."""
@@ -275,9 +291,25 @@ class Session:
             for slot, tensor in nest.tensors(label):
                 self._recorder.run(taps, tensor, Context(When(self._clock.phase, self._clock.micro), slot))
 
-    def add_file(self, name: str, content: bytes | Callable[[], bytes]) -> None:
-        """Write, or write again, a file of the run. A function is called later, on the writer's thread."""
-        self._writer.add_file(name, content if callable(content) else lambda: content)
+    def log_earlier(self, step: int, epoch: int, metrics: Mapping[str, float], phase: str) -> None:
+        """For a step that has ended."""
+        earlier = rows.Step(0, Launches(Transfer({})))
+        for name, value in metrics.items():
+            earlier.add_metric(phase, name, value)
+        earlier.close(step, epoch)
+        self._writer.add_step(earlier, earlier.size())
+
+    def keep_fresh(self, name: str, content: Callable[[], bytes], part: str) -> None:
+        """A file of the run that is never older than its rows. `content` is called on the writer's thread."""
+
+        def guarded() -> bytes | None:
+            try:
+                return content()
+            except Exception as error:
+                self.boundary.fail(error, part)
+                return None
+
+        self._writer.keep_fresh(name, guarded)
 
     def add_note(self, note: Note) -> None:
         self._recorder.notes[note] = None
@@ -309,8 +341,12 @@ class Session:
 
     def outcome(self) -> dict[str, Any]:
         """For run.json."""
-        silent = notes.never_fired(self.layout, self._fired(), self._clock.ever_due)
+        silent = self._silent()
         caveats = list(self._recorder.notes)
+        for part, text in self.boundary.failures.items():
+            is_for_good = part == WHOLE or part in self._stops
+            when = f" (at step {self._stops.get(part, self._clock.step)})" if is_for_good else ""
+            caveats.append(Note("watch", ".", "everything", text + when, Code.FAILED))
         if not self._loop.ever_stepped:
             code, text = notes.NEVER_STEPPED
             caveats = [
@@ -327,13 +363,58 @@ class Session:
         """One warning for each spec that should have fired and never did."""
         quiet = {tap.spec.name for tap in self.layout.taps() if tap.fired}
         quiet |= {spec.name for spec in self.layout.specs if spec.optional}
-        silent = notes.never_fired(self.layout, self._fired(), self._clock.ever_due)
-        for name, reason in {note.hook: note.reason for note in silent if note.hook not in quiet}.items():
+        silent = [note for note in self._silent() if note.hook not in quiet and note.code != Code.FAILED]
+        for name, reason in {note.hook: note.reason for note in silent}.items():
             warn(f"The hook '{name}' never fired: {reason}. See {record}.")
 
+    def _silent(self) -> list[Note]:
+        return [] if self.boundary.has_stopped else notes.never_fired(self.layout, self._fired(), self._clock.ever_due)
+
+    def _put_on(self) -> None:
+        self._is_running = True
+        self.patches.enter_context(patches.listening(self._loop))
+        self._hear_losses_if_wanted()
+        self._forward.install()
+
+    def _let_go(self) -> bool:
+        """After a failure. The step in progress is not kept, since it may be half read."""
+        self._parameters.gradients.leave_pass()
+        self.patches.close()
+        return self._forward.let_go()
+
+    def _take_off(self) -> None:
+        self._is_running, self.boundary.let_go = False, None
+        try:
+            with contextlib.ExitStack() as stack:
+                for undo in (self._backward.close, self._forward.remove, self.patches.close):
+                    stack.callback(undo)
+        except Exception as error:
+            self.boundary.fail(error)
+
+    def _keep_last_rows(self) -> None:
+        """Those that led up to an error."""
+        self._forward.stack.unwind()
+        self._events.announce("step_ending", self._clock.step)
+        self._submit(combine=False)
+
+    def _writer_failed(self, error: Exception) -> None:
+        self._stops[WRITER] = self._clock.step
+        self.boundary.fail(error, WRITER)
+
+    def _folder_removed(self) -> None:
+        assert self._run
+        if self._make_again:
+            self._make_again()
+        for table in schema.ALWAYS_WRITTEN:  # another rank's may come first
+            (self._run / table).mkdir(parents=True, exist_ok=True)
+        text = f"{self._run} was removed, and has been made again. Rows and tensors that lay only there are lost"
+        self.add_note(Note("watch", ".", "everything", text, Code.FAILED))
+        if not self.ranks.rank:
+            tell(f"{text}.")
+
     def _hear_losses_if_wanted(self) -> None:
-        if self._until_closing and self._events.is_heard("loss_computed"):
-            self._until_closing.enter_context(patches.hearing_losses())
+        if self._is_running and self._events.is_heard("loss_computed"):
+            self.patches.enter_context(patches.hearing_losses())
 
     def _fired(self) -> set[notes.Key]:
         return self._fired_earlier | notes.fired(self.layout)
@@ -355,7 +436,7 @@ class Session:
         self._stored_version = self.layout.version
         if not self.ranks.rank and (layers := self.layout.structure()) != self._stored_layers:
             self._stored_layers = layers
-            self.add_file(schema.STRUCTURE_FILE, lambda: structure.encoded(layers))
+            self._writer.keep_fresh(schema.STRUCTURE_FILE, functools.cache(lambda: structure.encoded(layers)))
 
 
 def _check_replicas_stay_equal(specs: list[Spec], ranks: Ranks) -> None:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import threading
 import weakref
 
 import torch
@@ -12,6 +11,7 @@ from runner.hooks.backward import BackwardHooks
 from runner.hooks.call import Call
 from runner.hooks.graph import born
 from runner.hooks.ops import OpMode
+from runner.hooks.threads import Threads
 from runner.record.layout import Watched
 from runner.record.taps import Clock, Site, Tap, Visit, When
 from runner.torch_compat import private
@@ -37,9 +37,9 @@ class Frame:
 
 
 class CallStack:
-    def __init__(self, clock: Clock, backward: BackwardHooks) -> None:
+    def __init__(self, clock: Clock, backward: BackwardHooks, threads: Threads) -> None:
         self.frames: list[Frame] = []
-        self.thread = threading.get_ident()  # the one that last called the model
+        self.threads = threads
         self.called: set[Watched] = set()  # the outermost modules of this step
         self.muted = False
         self.was_compiled = False
@@ -108,7 +108,6 @@ class CallStack:
         return visit
 
     def _begin_outermost(self, phase: str) -> None:
-        self.thread = threading.get_ident()
         self._clock.begin_call(phase)
         self._backward.begin_call()
 

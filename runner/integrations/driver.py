@@ -1,11 +1,10 @@
 """A session whose steps follow another library's step counter."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torch import nn
-from torch.amp import GradScaler
 
 from runner.hooks import compiled
 from runner.hooks.session import Session
@@ -34,23 +33,27 @@ class Driver:
     def session(self) -> Session | None:
         return None if self._opened is None else self._opened.session
 
-    def open(self, model: nn.Module, optimizers: Sequence[object], scaler: GradScaler | None) -> Session:
+    def open(self, model: nn.Module, optimizers: Sequence[object]) -> Session:
         self.close(RuntimeError("training did not end"))
         layout = Layout(model, load.load_specs(self._hooks))
         compiled.check(layout)
         path = folder.dated_path() if self._wanted_path is None else Path(self._wanted_path).expanduser()
-        block = attach.opened(layout, path, list(map(attach.plain_optimizer, optimizers)), scaler, DEFAULT_BUDGET_GB)
+        block = attach.opened(layout, path, list(map(attach.plain_optimizer, optimizers)), DEFAULT_BUDGET_GB)
         self._exit = contextlib.ExitStack()
         self._opened = self._exit.enter_context(block)
         self.path = self._opened.path
-        self._opened.session.read_before_clipping()
         return self._opened.session
+
+    def enter(self, function: Callable[..., object], *args: object) -> None:
+        """A callback's way into an open session, through its boundary."""
+        if session := self.session:
+            session.boundary.call(function, *args)
 
     def begin(self, step: int, epoch: int) -> None:
         """Call this before each batch. The batches that accumulate into one step have one number."""
         if (session := self.session) and not (self._in_step and session.step_number == step):
             self._end_step(session)
-            session.start_step(step)
+            self.enter(session.start_step, step)
             session.epoch, self._in_step = epoch, True
 
     def add(self, metrics: Mapping[str, Number], phase: str) -> None:
@@ -72,13 +75,14 @@ class Driver:
             with block:
                 self._end_step(session)
         else:
-            self._log(session)
+            with contextlib.suppress(Exception):  # the first error is the news
+                self._log(session)
             block.__exit__(type(error), error, error.__traceback__)
         self._in_step = False
 
     def _end_step(self, session: Session) -> None:
         if self._in_step:
-            self._log(session)
+            session.boundary.call(self._log, session)
             session.end_step()
 
     def _log(self, session: Session) -> None:

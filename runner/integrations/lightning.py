@@ -34,7 +34,7 @@ class HookCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_run = True
-        self._driver.open(pl_module, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None))
+        self._driver.open(pl_module, trainer.optimizers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         self._driver.begin(trainer.global_step, trainer.current_epoch)
@@ -42,18 +42,13 @@ class HookCallback(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if session := self._driver.session:  # Lightning clips next
-            session.grads_ready(plain_optimizer(optimizer))
+            self._driver.enter(lambda: session.grads_ready(plain_optimizer(optimizer)))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, *args: object, **kwargs: object
     ) -> None:
         self._end_batch()
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            loss = number(loss)
-        if isinstance(loss, Tensor | float):
-            # Lightning has divided it by the accumulation, even where an epoch's last step has fewer batches.
-            self._driver.add({"loss": loss * trainer.accumulate_grad_batches}, "train")
+        self._driver.enter(self._add_loss, outputs, trainer.accumulate_grad_batches)
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         self._begin_batch("eval")
@@ -62,8 +57,7 @@ class HookCallback(Callback):
         self._end_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        logged = {name: value for name, value in trainer.callback_metrics.items() if name.startswith(("val_", "val/"))}
-        self._driver.add({name[4:]: value for name, value in logged.items() if value.numel() == 1}, "eval")
+        self._driver.enter(self._add_validation, trainer.callback_metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._driver.close()
@@ -72,11 +66,23 @@ class HookCallback(Callback):
         # Lightning turns SIGTERM into an exit with no status, which would pass for success.
         self._driver.close(KeyboardInterrupt("stopped by SIGTERM") if trainer.received_sigterm else exception)
 
+    def _add_loss(self, outputs: object, accumulation: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            loss = number(loss)
+        if isinstance(loss, Tensor | float):
+            # Lightning has divided it by the accumulation, even where an epoch's last step has fewer batches.
+            self._driver.add({"loss": loss * accumulation}, "train")
+
+    def _add_validation(self, metrics: Mapping[str, Tensor]) -> None:
+        logged = {name: value for name, value in metrics.items() if name.startswith(("val_", "val/"))}
+        self._driver.add({name[4:]: value for name, value in logged.items() if value.numel() == 1}, "eval")
+
     def _begin_batch(self, phase: str) -> None:
         """`training_step` need not call `forward`, so the batch itself counts as the outermost call."""
         if session := self._driver.session:
-            session.begin_batch(phase)
+            self._driver.enter(session.begin_batch, phase)
 
     def _end_batch(self) -> None:
         if session := self._driver.session:
-            session.end_batch()
+            self._driver.enter(session.end_batch)

@@ -39,9 +39,9 @@ class HookCallback(TrainerCallback):
                 "On several GPUs the Trainer uses nn.DataParallel, which runs copies of the model in threads. "
                 "Start it with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES=0."
             )
-        optimizer = kwargs["optimizer"]
-        session = self._driver.open(kwargs["model"], [optimizer], getattr(optimizer, "scaler", None))
-        session.observe(_ReadsBeforeClipping(session))
+        session = self._driver.open(kwargs["model"], [kwargs["optimizer"]])
+        if session.boundary.changes_training:
+            session.observe(_ChangesBeforeClipping(session))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -50,7 +50,10 @@ class HookCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """Not its loss, which is a mean over many steps with every NaN left out. The session has the true one."""
-        for name, value in kwargs["logs"].items():
+        self._driver.enter(self._add_logs, kwargs["logs"])
+
+    def _add_logs(self, logs: dict[str, object]) -> None:
+        for name, value in logs.items():
             if not isinstance(value, int | float):
                 continue
             if name == "learning_rate":
@@ -64,8 +67,10 @@ class HookCallback(TrainerCallback):
         self._driver.close()
 
 
-class _ReadsBeforeClipping(Observer):
+class _ChangesBeforeClipping(Observer):
     """The Trainer has no event between its last backward pass and its clip, which need not be PyTorch's."""
+
+    is_essential = True
 
     def __init__(self, session: Session) -> None:
         self._session = session

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.errors import warn
+from runner.errors import tell
 from runner.record.picking import Samples
 from runner.record.taps import Clock, When
 from runner.specs.spec import Spec
@@ -17,6 +17,7 @@ class Batches:
         self._given_for: str | None = None  # the phase of the first call after they were given
         self._by_call: dict[tuple[str, int], Samples] = {}
         self._outermost = -1
+        self._has_warned = False
 
     def give(self, ids: Sequence[int], split: str) -> None:
         """They stand for the next calls, until a backward pass or the step ends."""
@@ -43,7 +44,7 @@ class Batches:
         shape = shapes[0] if shapes else []
         if self._given and self._given_for == clock.phase:
             samples = self._given
-            _check_count(len(samples.ids or ()), shapes)
+            self._check_count(len(samples.ids or ()), shapes)
         elif not shape or (may_be_second and len(shape) > 1 and shape[0] != shape[1]):
             samples = Samples(None)
         else:
@@ -54,7 +55,7 @@ class Batches:
     def of(self, when: When) -> Samples:
         return self._by_call.get((when.phase, when.micro)) or Samples(None)
 
-
-def _check_count(count: int, shapes: list[list[int]]) -> None:
-    if shapes and not any(count in shape[:2] for shape in shapes):
-        warn(f"{count} sample ids were given for a batch of shape {shapes[0]}. Give one for each sample.")
+    def _check_count(self, count: int, shapes: list[list[int]]) -> None:
+        if shapes and not any(count in shape[:2] for shape in shapes) and not self._has_warned:
+            self._has_warned = True
+            tell(f"{count} sample ids were given for a batch of shape {shapes[0]}. Give one for each sample.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from runner.errors import warn
+from runner.errors import tell
 from runner.record import notes, picking
 from runner.record.batches import Batches
 from runner.record.rows import Extras, Step
@@ -61,7 +61,7 @@ class Details:
 
     def _save(self, step: Step, more: Extras, tap: Tap, tensor: Tensor, when: When, slot: str) -> None:
         name = tensors.file_name(self._clock.step, self._rank, step.first_seq + len(step))
-        if self._saver.save(tensor, name):
+        if self._saver.save(tensor, name, is_provisional=tap.label.kind == "param_grad"):
             more.saved, samples = name, self._batches.of(when)
             if samples.ids is not None and picking.sample_axis(tensor, tap, slot, samples) is not None:
                 more.samples = samples
@@ -69,7 +69,7 @@ class Details:
         reason = notes.BUDGET_SPENT
         if not self._has_warned_of_budget:
             self._has_warned_of_budget = True
-            warn(f"Saving stops at step {self._clock.step}: {reason.text}. Raise save_budget_gb to keep more.")
+            tell(f"Saving stops at step {self._clock.step}: {reason.text}. Raise save_budget_gb to keep more.")
         self._note([tap], reason)
 
 

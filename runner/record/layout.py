@@ -31,6 +31,8 @@ class Watched:
         self.is_outermost = self.is_root  # the loop calls it directly
         self.is_plain_leaf = False
         self.first_call: int | None = None
+        self.has_overwritten = False  # an input, though it has no `inplace` attribute
+        self.modes_changed_in: set[bool] = set()  # the values of `training` at the calls that a spec has changed
         self.site = Site()
         self.op_taps: list[Tap] = []  # templates: each op that matches gets a copy with its name
         self.op_sites: dict[str, Site] = {}
@@ -38,6 +40,12 @@ class Watched:
         self.fusing_layer: Watched | None = None
         self.taps_inside: list[Tap] = []
         self.inside_calls = 0
+
+    @property
+    def may_overwrite(self) -> bool:
+        """Only a call shows whether a module of the user's own, or a container of modules, works in place."""
+        is_known = type(self.module).__module__.startswith("torch.nn.") and not private.children(self.module)
+        return self.has_overwritten or not (is_known or self.module.training in self.modes_changed_in)
 
 
 class WatchedParameter:
@@ -49,6 +57,8 @@ class WatchedParameter:
         self.taps: dict[str, list[Tap]] = {kind: [] for kind in ON_PARAMETERS}
         self.only_logs = True  # its gradient
         self.was_held = False  # by an optimizer
+        self.has_gradient_rows = False  # that were not withdrawn
+        self.copied_at = -1  # the step of its last turn to have its update read
         is_script = isinstance(self.owner, ScriptModule)
         self.table = (private.script_parameters if is_script else private.parameter_table)(self.owner)
         self._latest = self.table.get(self.attribute)

@@ -68,6 +68,16 @@ COMPILED_OUTPUTS = Reason(
     "under torch.compile, the gradient of one of several outputs leaves out its uses inside the call",
 )
 CUDA_GRAPH = Reason(Code.COMPILED, "it was captured in a CUDA graph, whose replays run no hooks")
+OPAQUE = Reason(
+    Code.OTHER, "it is a tensor subclass whose values only its own code can give, as with a quantized weight"
+)
+HOOKED = Reason(Code.OTHER, "a hook of yours has changed its gradient, and the gradient before that cannot be had")
+NO_TOTAL = Reason(Code.OTHER, "one of the gradients cannot be read, so they have no total norm")
+TOO_LARGE = Reason(
+    Code.OTHER, "its update would take a copy of more than 16 MB; a spec that is not optional makes that copy"
+)
+IN_TURNS = Reason(Code.OTHER, "updates take a copy of the weights, so they are read in turns, 16 MB at a time")
+OTHER_THREAD = Reason(Code.OTHER, "a second thread ran models at the same time, and all that it did is left out")
 COMPLEX = Reason(Code.COMPLEX, "complex values have no real mean, std, min or max, so those are null")
 BUDGET_SPENT = Reason(Code.BUDGET_SPENT, "the save budget is spent, so later rows have statistics but no tensor")
 UNMET = Reason(Code.CONDITION, "its condition never held")

@@ -21,11 +21,16 @@ class Share(NamedTuple):
     metrics: dict[tuple[str, str], float]  # by phase and name
 
 
+_STOPPED = "stopped"  # in place of a share
+
+
 class Ranks:
     """A group of our own, so that nothing we send can be mistaken for one of the model's collectives."""
 
     def __init__(self, alone: bool = False) -> None:
         self.rank, self.count = 0, 1
+        self.exchanges = 0
+        self._has_stopped = False  # one of the ranks, and all know
         self._group: dist.ProcessGroup | None = None
         if not alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.count = dist.get_rank(), dist.get_world_size()
@@ -47,6 +52,7 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self._group is None:
             return [value]
+        self.exchanges += 1
         gathered = [value] * self.count
         dist.all_gather_object(gathered, value, self._group)
         return gathered
@@ -78,6 +84,9 @@ class Ranks:
             {(phase, name): value for phase, name, value in step.all_metrics()},
         )
         shares = [share for share in self.gather(own) if share is not None]  # a rank that is done sends None
+        if not all(isinstance(share, Share) for share in shares):
+            self._has_stopped = True
+            raise RunnerError("Another rank has stopped recording.")
         if self.rank:
             self.keep_own(step)
             return
@@ -89,6 +98,12 @@ class Ranks:
             step.measured[row] = moments.merge([share.pieces[index] for share in shares])
             if before[index] is not None:
                 step.extras[row].before = moments.merge([share.pieces_before[index] or () for share in shares])
+
+    def stop(self) -> None:
+        """In place of a step's `combine`. The others stop too, and would else wait for this rank at each step."""
+        if not self._has_stopped:
+            self._has_stopped = True
+            self.gather(_STOPPED)
 
     def keep_own(self, step: Step) -> None:
         """Drop what is true only together with the other ranks. Rank 0's metrics stand for all."""

@@ -10,10 +10,9 @@ from typing import SupportsFloat, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 
-from runner.errors import RunnerError, warn
-from runner.record import actions, details, notes, picking
+from runner.errors import RunnerError, tell
+from runner.record import actions, details, notes, picking, shards
 from runner.record.batches import Batches
 from runner.record.rows import Extras, Measured, Step, Withdrawal
 from runner.record.saving import Saver
@@ -25,7 +24,8 @@ from runner.record.triggers import Triggers
 from runner.record.values import Values, Wanted
 from runner.specs.spec import PARAMETER_KINDS, Spec
 from runner.torch_compat import private
-from runner.trace.notes import Note, Reason
+from runner.torch_compat.boundary import Boundary
+from runner.trace.notes import Code, Note, Reason
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,10 +45,12 @@ class Context:
 
 
 class Recorder:
-    def __init__(self, specs: list[Spec], clock: Clock, rank: int, seed: int, saver: Saver) -> None:
+    def __init__(self, specs: list[Spec], clock: Clock, rank: int, seed: int, saver: Saver, boundary: Boundary) -> None:
         self.clock = clock
         self.saver = saver
-        self.scaler: GradScaler | None = None
+        self.boundary = boundary
+        self.rank = rank
+        self.loss_scale: Tensor | None = None  # that a GradScaler has put on the running backward pass, or the last
         self.step = Step(0, Launches(Transfer({})))
         self.notes: dict[Note, None] = {}  # in order
         self.batches = Batches(clock, specs)
@@ -57,7 +59,6 @@ class Recorder:
         self.feed: Callable[[Tap, Tensor, Context], None]  # takes the tensors of taps that feed another
         self._values = Values(specs)
         self._put_off: dict[Hashable, tuple[Tap, Tensor, Context]] = {}
-        self._rank = rank
         self._seed = seed
         self._reshaped: dict[str, str] = {}  # by spec: what its `fn` did that the model may not survive
         self._survived: set[str] = set()
@@ -66,9 +67,6 @@ class Recorder:
     def seq(self) -> int:
         """The number of the next row."""
         return self.step.first_seq + len(self.step)
-
-    def loss_scale(self) -> Tensor | None:
-        return None if self.scaler is None else private.loss_scale(self.scaler)
 
     def note(self, taps: list[Tap], reason: Reason) -> None:
         """Something about these taps' rows that the rows cannot say. It goes to run.json and the summary."""
@@ -91,44 +89,59 @@ class Recorder:
         if private.is_transformed(tensor):
             self.note(taps, notes.IN_TRANSFORM)
             return tensor
+        if type(tensor) is not Tensor and (private.is_opaque(tensor) or shards.is_sharded(tensor)):
+            self.note(taps, notes.OPAQUE)
+            taps, context.quiet = [tap for tap in taps if tap.spec.changes], True
+        scale, first = context.loss_scale, len(self.step)
+        divides_rows = scale is not None and all(tap.spec.has_linear_statistics for tap in taps)  # which needs no copy
         seen = value = tensor
-        if context.loss_scale is not None:
-            seen = value = unscaled(tensor, context.loss_scale)
+        if scale is not None and not divides_rows:
+            seen = value = unscaled(tensor, scale)
             context.dtype = tensor.dtype
-        measured = before = None
+        shared: dict[int, Measured] = {}  # Taps that see the same values share one measurement.
         for tap in taps:
-            spec, amount = tap.spec, None
-            if spec.slots and not spec.takes_slot(context.slot):
+            if tap.spec.slots and not tap.spec.takes_slot(context.slot):
                 continue
-            if tap.feeds:
-                self.feed(tap, value, context)
+            if tap.spec.changes:
+                value = self._change(tap, value, context, shared)
                 continue
-            if spec.needs_unit_axis and not tap.fired:
-                self._check_axis(tap, value)
-            if spec.is_conditional and not self._fires(tap, value, context):
-                continue
-            if spec.changes:
-                if not self._can_change(tap, value, context):
-                    continue
-                value, amount = self._apply(tap, value, context)
-                measured = None
-            if context.quiet:
-                continue
-            if spec.positions and not spec.changes:
-                with private.unseen_by_checkpoint():
-                    part = picking.at_positions(value.detach(), tap)
-                self._record(tap, part, context, self.measure(part), None, None)
-                continue
-            if measured is None:  # Taps that see the same values share one measurement.
-                measured = self.measure(value)
-            if before is None and context.before is not None:
-                before = self.measure(context.before)
-            self._record(tap, value, context, measured, amount, before)
+            rows = len(self.step)
+            try:
+                self._read(tap, value, context, shared)
+            except Exception as error:
+                self.step.cut_back(rows)
+                self.boundary.fail(error, part := f"The spec '{tap.spec.name}'")
+                tap.obstacle = Reason(Code.FAILED, self.boundary.failures[part])
+        if scale is not None and divides_rows:
+            self.step.divide(first, scale)
         if value is seen:
             return tensor
-        if context.loss_scale is None:
-            return value
-        return (value * context.loss_scale.to(value.device)).to(tensor.dtype)
+        return value if scale is None else (value * scale.to(value.device)).to(tensor.dtype)
+
+    def _read(self, tap: Tap, tensor: Tensor, context: Context, shared: dict[int, Measured]) -> None:
+        if tap.feeds:
+            self.feed(tap, tensor, context)
+        elif self._holds(tap, tensor, context) and not context.quiet:
+            if not tap.spec.positions:
+                self._record(tap, tensor, context, None, shared)
+                return
+            with private.unseen_by_checkpoint():
+                part = picking.at_positions(tensor.detach(), tap)
+            self._record(tap, part, dataclasses.replace(context, before=None), None, {})
+
+    def _change(self, tap: Tap, tensor: Tensor, context: Context, shared: dict[int, Measured]) -> Tensor:
+        if not (self._holds(tap, tensor, context) and self._can_change(tap, tensor, context)):
+            return tensor
+        shared.pop(id(tensor), None)
+        changed, amount = self._apply(tap, tensor, context)
+        if not context.quiet:
+            self._record(tap, changed, context, amount, shared)
+        return changed
+
+    def _holds(self, tap: Tap, tensor: Tensor, context: Context) -> bool:
+        if tap.spec.needs_unit_axis and not tap.fired:
+            self._check_axis(tap, tensor)
+        return not tap.spec.is_conditional or self._fires(tap, tensor, context)
 
     def measure(self, tensor: Tensor) -> Measured:
         if private.dispatch_modes():
@@ -140,8 +153,18 @@ class Recorder:
         """On a GPU, the tensors of this block are measured in one launch as it ends. Nothing may overwrite them."""
         return self.step.launches
 
-    def add_to_gradient_norm(self, gradients: list[Tensor], loss_scale: Tensor | None) -> None:
-        self.step.add_to_gradient_norm(gradients, loss_scale)
+    def withdraw(self, rows: list[int]) -> None:
+        """As if they had never fired."""
+        step = self.step
+        for row in rows:
+            if (spec := step.heads[row].tap.spec).is_conditional and not spec.changes:
+                self.triggers.take_back(spec)
+            if row in step.extras and (saved := step.extras[row].saved):
+                self.saver.take_back(saved)
+        if rows and min(rows) + len(rows) == len(step):
+            step.cut_back(min(rows))
+        else:
+            step.withdrawn.update(rows)
 
     def withdraw_if(self, flag: Tensor, rows: range, reason: Reason) -> None:
         """Drop these rows, with a note, if the flag turns out to be set. Nothing waits for its device."""
@@ -158,6 +181,7 @@ class Recorder:
             self.triggers.end_step()
         if self.batches.are_wanted:
             self.batches.forget_given()
+        self.saver.release()
         step, self.step = self.step, self.step.following()
         step.close(self.clock.step, self.clock.epoch)
         return step
@@ -188,7 +212,7 @@ class Recorder:
         """The changed tensor, and the amount that was used."""
         spec, step = tap.spec, self.clock.step if context.step is None else context.step
         amount = spec.amount(step) if spec.amount else None
-        rank = 0 if tap.label.kind in PARAMETER_KINDS else self._rank  # replicas must stay equal
+        rank = 0 if tap.label.kind in PARAMETER_KINDS else self.rank  # replicas must stay equal
         identity = (self._seed, rank, spec.key, *tap.label, step, *context.when, context.slot)
         source = context.source
         if spec.value is not None:
@@ -203,14 +227,12 @@ class Recorder:
         return changed, amount
 
     def _record(
-        self,
-        tap: Tap,
-        tensor: Tensor,
-        context: Context,
-        measured: Measured,
-        amount: float | None,
-        before: Measured | None,
+        self, tap: Tap, tensor: Tensor, context: Context, amount: float | None, shared: dict[int, Measured]
     ) -> None:
+        for each in (tensor, context.before):
+            if each is not None and id(each) not in shared:
+                shared[id(each)] = self.measure(each)
+        measured, before = shared[id(tensor)], shared.get(id(context.before))
         spec, index = tap.spec, len(self.step)
         if amount is not None or before is not None or spec.has_extras:
             more = self.step.extras[index] = Extras(amount, before)
@@ -229,7 +251,7 @@ class Recorder:
         if axis.is_guess:
             reason = notes.guessed_axis(axis.dim)
             if not any(note.hook == tap.label.hook and note.code == reason.code for note in self.notes):
-                warn(f"{tap.spec.key} on '{tap.label.target}', of shape {list(tensor.shape)}: {reason.text}.")
+                tell(f"{tap.spec.key} on '{tap.label.target}', of shape {list(tensor.shape)}: {reason.text}.")
             self.note([tap], reason)
 
     def _fires(self, tap: Tap, tensor: Tensor, context: Context) -> bool:

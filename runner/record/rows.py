@@ -73,6 +73,9 @@ class Step:
         self.withdrawals: list[Withdrawal] = []  # still to be decided
         self.metrics: list[Metric] = []
         self.norm_parts: list[NormPart] = []
+        self.lacks_norm = False  # a gradient could not be read
+        self.divisors: list[tuple[range, Held]] = []  # rows that were measured with a loss scale on
+        self._latest_scale: tuple[Tensor, Held] | None = None
         self.launches, self.transfer = launches, launches.transfer
 
     def __len__(self) -> int:
@@ -100,10 +103,28 @@ class Step:
         found = moments.start(tensor)
         return self.transfer.hold_on_device(found) if isinstance(found, Tensor) else found
 
-    def add_to_gradient_norm(self, gradients: list[Tensor], loss_scale: Tensor | None) -> None:
-        scale = 1.0 if loss_scale is None else self.transfer.hold_number(loss_scale)
-        for squares in self._squares(gradients):
-            self.norm_parts.append(NormPart(squares, scale))
+    def cut_back(self, rows: int) -> None:
+        """Keep only so many rows, and nothing of the others."""
+        del self.heads[rows:], self.measured[rows:]
+        self.extras = {row: more for row, more in self.extras.items() if row < rows}
+        self.slices = [each for each in self.slices if each.row is None or each.row < rows]
+        self.pieces = [row for row in self.pieces if row < rows]
+        self.divisors = [(range(own.start, min(own.stop, rows)), scale) for own, scale in self.divisors]
+
+    def divide(self, first: int, loss_scale: Tensor) -> None:
+        """The rows from this one on, once their numbers have arrived."""
+        self.divisors.append((range(first, len(self)), self._held_scale(loss_scale)))
+
+    def add_to_gradient_norm(self, gradients: list[Tensor], loss_scale: Tensor | None) -> list[NormPart]:
+        scale = 1.0 if loss_scale is None else self._held_scale(loss_scale)
+        parts = [NormPart(squares, scale) for squares in self._squares(gradients)]
+        self.norm_parts += parts
+        return parts
+
+    def _held_scale(self, loss_scale: Tensor) -> Held:
+        if self._latest_scale is None or self._latest_scale[0] is not loss_scale:
+            self._latest_scale = loss_scale, self.transfer.hold_number(loss_scale)
+        return self._latest_scale[1]
 
     def _squares(self, gradients: list[Tensor]) -> Sequence[Held]:
         addresses = private.plain_addresses(gradients)
@@ -154,7 +175,7 @@ class Step:
     def all_metrics(self) -> list[tuple[str, str, float]]:
         """Phase, name and value. This waits for the device."""
         found = [(phase, name, self.transfer.number(value)) for phase, name, value in self.metrics]
-        if self.norm_parts and not any(name == "grad_norm" for _, name, _ in found):
+        if self.norm_parts and not self.lacks_norm and not any(name == "grad_norm" for _, name, _ in found):
             read = self.transfer
             squares = [read.total(each.squares) / read.number(each.loss_scale) ** 2 for each in self.norm_parts]
             found.append(("train", "grad_norm", math.sqrt(sum(squares))))
@@ -197,7 +218,11 @@ def _trace(steps: list[Step], rank: int) -> pa.Table:
         "seq": np.repeat([step.first_seq for step in steps] - starts, lengths) + np.arange(count),
     }
     columns |= {name: column.take(codes) for name, column in _head_columns(heads).items()}
-    found = moments.finish(_moments(steps, [step.measured for step in steps]))
+    measured = _moments(steps, [step.measured for step in steps])
+    for step, start in zip(steps, starts):
+        for own, scale in step.divisors:
+            moments.divide(measured[start + own.start : start + own.stop], step.transfer.number(scale))
+    found = moments.finish(measured)
     columns |= moments.as_columns(found, np.array([head.dtype.is_complex for head in heads])[codes])
     columns |= _extra_columns(steps, starts.tolist(), found["norm"])
     table = schema.conformed(pa.table(columns), schema.TRACE)

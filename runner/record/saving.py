@@ -18,9 +18,13 @@ class Saver:
         self._budget = budget_bytes
         self._enqueue = enqueue
         self.used = 0
+        self._held: dict[str, tuple[Callable[[], bytes], int]] = {}
 
-    def save(self, tensor: Tensor, name: str) -> bool:
-        """False once the budget is spent. From then on nothing is saved, however small."""
+    def save(self, tensor: Tensor, name: str, is_provisional: bool) -> bool:
+        """False once the budget is spent. From then on nothing is saved, however small.
+
+        A provisional tensor is written only at `release`, and can be taken back until then.
+        """
         if self.used > self._budget:
             return False
         tensor = dense(tensor).resolve_conj().resolve_neg()
@@ -29,8 +33,18 @@ class Saver:
         if self.used > self._budget:
             return False
         copy = HostCopy(tensor)  # now: the next in-place op may overwrite it
-        self._enqueue(name, lambda: _encoded(copy.wait()), size)
+        self._held[name] = lambda: _encoded(copy.wait()), size
+        if not is_provisional:
+            self._enqueue(name, *self._held.pop(name))
         return True
+
+    def take_back(self, name: str) -> None:
+        self.used -= self._held.pop(name)[1]
+
+    def release(self) -> None:
+        while self._held:
+            name, held = self._held.popitem()
+            self._enqueue(name, *held)
 
 
 def _encoded(tensor: Tensor) -> bytes:

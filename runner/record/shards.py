@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -34,7 +35,7 @@ def values(tensor: Any, by_piece: bool) -> Tensor:
 
 def sum_of_squares(tensor: Tensor) -> Tensor:
     """Of the whole tensor. Only one number passes between the ranks."""
-    return values(tensor.double().square().sum(), by_piece=False)
+    return values(torch.linalg.vector_norm(tensor, dtype=torch.float64), by_piece=False).square()
 
 
 def like(original: Any, changed: Tensor, by_piece: bool) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from runner.errors import warn
+from runner.errors import tell
 from runner.record.stats import moments
 from runner.record.taps import Label, Tap, When
 from runner.record.transfer import Held, Transfer
@@ -87,7 +87,7 @@ class Forecast:
         if (expected := (so_far + rows) * spec.count_due(step, steps)) > MANY_ROWS:
             self._warned.add(spec)
             span = f"in this run's {steps:,} steps" if self.total_steps else f"every {ASSUMED_STEPS:,} steps"
-            warn(
+            tell(
                 f"{spec.key} is about to write at least {expected:,} rows per {' and '.join(spec.per)} {span}. "
                 "To get fewer, stop now and narrow its target, or set every, at or backoff."
             )

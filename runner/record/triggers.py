@@ -43,6 +43,9 @@ class Triggers:
             self._changed.add(firing)
         return True
 
+    def take_back(self, spec: Spec) -> None:
+        self._firings[spec.key] -= 1
+
     def may_fire(self, spec: Spec) -> bool:
         """False if the loss alone says no, or the step has none."""
         assert spec.when

@@ -103,6 +103,12 @@ class Spec:
         """It writes the base statistics of whatever it is given, and nothing more."""
         return self.action == "log" and not (self.slots or self.positions or self.has_extras or self.is_conditional)
 
+    @functools.cached_property
+    def has_linear_statistics(self) -> bool:
+        """Its row for a tensor that carries a factor tells its row for the tensor without."""
+        is_plain = self.action == "log" and not (self.functions or self.per or self.is_conditional)
+        return is_plain and set(self.stats) <= {"dead_frac"}
+
     def due(self, step: int) -> bool:
         if step not in self.steps or (self.at is not None and step not in self.at):
             return False

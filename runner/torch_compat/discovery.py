@@ -14,7 +14,7 @@ from runner.torch_compat.module_hooks import Arguments
 
 
 @contextlib.contextmanager
-def hearing_of_parts(changed: Callable[[nn.Module], None]) -> Iterator[None]:
+def hearing_of_parts(changed: Callable[[nn.Module], object]) -> Iterator[None]:
     """`changed` gets each module that is given a child or a parameter, or is made by copying or unpickling."""
 
     def registering(module: nn.Module, name: str, part: object) -> None:
@@ -36,7 +36,7 @@ def hearing_of_parts(changed: Callable[[nn.Module], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hearing_of_calls(
-    is_known: Callable[[nn.Module], bool],
+    is_known: Callable[[nn.Module], object],
     meet: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Arguments | None],
 ) -> Iterator[None]:
     """`meet` acts as a pre-hook, with keyword arguments, for each module that is not known."""

@@ -12,6 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from runner.torch_compat import private, wrapping
+from runner.torch_compat.boundary import call_for_all
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Before = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Arguments | None]
@@ -31,11 +32,16 @@ class Hooked:
     from an ordinary one, the class's `forward` is wrapped to run these two all the same.
     """
 
-    def __init__(self, module: nn.Module, before: Before, after: After, is_unseen: Callable[[], bool] | None) -> None:
+    def __init__(self, module: nn.Module, before: Before, after: After, is_unseen: Callable[[], object] | None) -> None:
         self.module, self.before, self.after = module, before, after
         self.is_unseen = is_unseen
         private.never_compile_alone(before)
         private.never_compile_alone(after)
+        self._owner = _class_of_forward(module) if is_unseen else None
+        if self._owner and is_unseen:
+            private.never_compile_alone(is_unseen)
+        self.meets_forward = False
+        self.meet_forward()
         self._handles = [
             module.register_forward_pre_hook(before, with_kwargs=True),
             module.register_forward_hook(after, always_call=True),
@@ -44,11 +50,6 @@ class Hooked:
         _ours.update(self.ids)
         for table in private.hook_tables(module):
             vars(table)["__reduce_ex__"] = _Without(table)
-        self._owner = _class_of_forward(module) if is_unseen else None
-        if self._owner and is_unseen:
-            private.never_compile_alone(is_unseen)
-        self.meets_forward = False
-        self.meet_forward()
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -63,13 +64,14 @@ class Hooked:
     def meet_forward(self) -> None:
         if (owner := self._owner) is None or self.meets_forward:
             return
-        self.meets_forward = True
         with _lock:
+            if owner not in _wrapped_classes:
+                wrapper = contextlib.ExitStack()
+                wrapper.enter_context(wrapping.wrapped(owner, "forward", _forward))
+                _wrapped_classes[owner] = wrapper
             _direct[id(self.module)] = (*_direct.get(id(self.module), ()), self)
             _class_users[owner] += 1
-            if owner not in _wrapped_classes:
-                _wrapped_classes[owner] = contextlib.ExitStack()
-                _wrapped_classes[owner].enter_context(wrapping.wrapped(owner, "forward", _forward))
+        self.meets_forward = True
 
     def leave_forward(self) -> None:
         if (owner := self._owner) is None or not self.meets_forward:
@@ -90,7 +92,7 @@ def _class_of_forward(module: nn.Module) -> type | None:
 
 
 def _forward(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or not (unseen := _unseen(module)):
+    if is_compiling() or not (unseen := call_for_all(_unseen, module)):
         return original(module, *args, **kwargs)
     output = None
     try:
@@ -106,9 +108,6 @@ def _forward(original: Callable[..., Any], module: nn.Module, /, *args: Any, **k
 
 def _unseen(module: nn.Module) -> list[Hooked]:
     return [hooked for hooked in _direct.get(id(module), ()) if hooked.is_unseen and hooked.is_unseen()]
-
-
-private.never_compile_alone(_unseen)
 
 
 class Lifted:

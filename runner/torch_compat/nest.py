@@ -3,10 +3,17 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+
+
+class Copied(NamedTuple):
+    original: Any
+    copy: Any
+    old: dict[Any, Any]  # the items of each, when the copy was made
+    new: dict[Any, Any]
 
 
 def tensors(value: Any, slot: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, Tensor]]:
@@ -32,17 +39,23 @@ def split(
     return tuple([given[index] for index in range(len(args))]), {name: given[name] for name in kwargs}
 
 
-def replaced(value: Any, changes: dict[str, Tensor], slot: str = "") -> Any:
-    """`value` with the tensors at some slots replaced. Containers are copied, and only where they change."""
+def replaced(value: Any, changes: dict[str, Tensor], slot: str = "", copied: list[Copied] | None = None) -> Any:
+    """`value` with the tensors at some slots replaced. Containers are copied, and only where they change.
+
+    `copied` gets the lists and dicts among them, below `value` itself.
+    """
     if isinstance(value, Tensor):
         return changes.get(slot, value)
     if not any(changed.startswith(slot) for changed in changes):
         return value
     old = dict(_items(value))
-    new = {key: replaced(item, changes, _joined(slot, key)) for key, item in old.items()}
+    new = {key: replaced(item, changes, _joined(slot, key), copied) for key, item in old.items()}
     changed = {key: item for key, item in new.items() if item is not old[key]}
     if not changed:
         return value
+    if copied is not None and slot and type(value) in (list, dict):
+        copied.append(Copied(value, list(new.values()) if type(value) is list else dict(new), old, new))
+        return copied[-1].copy
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*new.values())
     if isinstance(value, list | tuple):
@@ -56,6 +69,17 @@ def replaced(value: Any, changes: dict[str, Tensor], slot: str = "") -> Any:
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
     return result
+
+
+def write_back(copied: Copied) -> None:
+    """A module may add to a list or a dict that it is given, as to a cache. The caller must find that in its own."""
+    was = {id(new): copied.old[key] for key, new in copied.new.items()}
+    items = {key: was.get(id(item), item) for key, item in _items(copied.copy)}
+    if type(copied.original) is list:
+        copied.original[:] = items.values()
+    else:
+        copied.original.clear()
+        copied.original.update(items)
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

@@ -19,11 +19,14 @@ from torch.amp import GradScaler
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from runner.torch_compat import private
+from runner.torch_compat.boundary import Boundary, call_for_all
 from runner.torch_compat.wrapping import Function, Shared, rerouted, wrapped
 
-Closure = Callable[[], object]
+Closure = Callable[..., object]
+Ending = Callable[[bool], None]  # is told whether the call has returned, and not raised
 
 LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "ctc_loss"),
@@ -52,24 +55,33 @@ class LossCall(NamedTuple):
     result: Tensor
 
 
-class Listener:
-    """Override what you need. Every listener hears every thread."""
+class StepCall(NamedTuple):
+    """A call of an optimizer's `step`."""
 
-    def backward(self, run: Closure, call: Backward) -> object:
-        """Must call `run`, and return its result."""
-        return run()
+    optimizer: Optimizer
+    has_function: bool  # among its arguments, so the gradients may be still to come
+    closure: Closure | None  # the argument of that name
+
+
+class Listener:
+    """Override what you need. Every listener hears every thread, through its boundary."""
+
+    boundary: Boundary
+
+    def backward_beginning(self, call: Backward) -> Ending | None:
+        return None
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         pass
 
-    def before_step(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+    def before_step(self, call: StepCall) -> Closure | None:
         """May return a closure to use in place of the given one."""
         return None
 
     def after_step(self, optimizer: Optimizer) -> None:
         pass
 
-    def scaling(self, scaler: GradScaler) -> None:
+    def scaled(self, scaler: GradScaler, result: object) -> None:
         pass
 
     def before_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -90,9 +102,12 @@ class Listener:
     def loss_computed(self, call: LossCall) -> None:
         """Only while someone is in `hearing_losses`."""
 
-    def converting(self) -> contextlib.AbstractContextManager[None]:
-        """Around the making of a script, an FX graph or a graphed callable, which must meet no hook in the model."""
-        return contextlib.nullcontext()
+    def loader_starting(self, loader: DataLoader[Any]) -> None:
+        pass
+
+    def conversion_beginning(self) -> Ending | None:
+        """The making of a script, an FX graph or a graphed callable, which must meet no hook in the model."""
+        return None
 
     def capture_beginning(self) -> None:
         """Of a CUDA graph. Until it has ended, launches are recorded and do not run."""
@@ -104,6 +119,7 @@ class Listener:
 class _Running(threading.local):
     """What this thread is in the middle of. A wrapper or a subclass calls the same thing again, and counts once."""
 
+    clipping = False
     loss = False
     scheduler = False
 
@@ -111,6 +127,7 @@ class _Running(threading.local):
 _listeners: tuple[Listener, ...] = ()  # replaced and never changed, since other threads may be reading it
 _lock = threading.Lock()
 _running = _Running()
+_scalers: set[type] = set()  # whose `scale` is wrapped
 
 
 @contextlib.contextmanager
@@ -128,7 +145,16 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def _patch_loop(installed: contextlib.ExitStack) -> None:
     private.never_compile_alone(_tell)
+    private.compile_only_callees(_around)
+    private.never_compile_alone(private.is_compiling)
+    clipping = nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, nn.utils.clip_grads_with_norm_
     schedulers = [each for each in vars(lr_scheduler).values() if isinstance(each, type) and "step" in vars(each)]
+
+    def make_scaler(original: Function, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not private.is_compiling():  # Its class may be newer than the session.
+            call_for_all(_patch_scalers, installed, GradScaler)
+
     graphs = {
         torch.cuda.CUDAGraph,
         getattr(torch.accelerator, "Graph", torch.cuda.CUDAGraph),
@@ -138,25 +164,38 @@ def _patch_loop(installed: contextlib.ExitStack) -> None:
         wrapped(Optimizer, "__init__", _make_optimizer),
         wrapped(Optimizer, "zero_grad", _clear),
         wrapped(nn.Module, "zero_grad", _clear),
-        wrapped(GradScaler, "scale", _scale),
+        wrapped(GradScaler, "__init__", make_scaler),
+        wrapped(DataLoader, "__iter__", _start_loader),
         wrapped(GradScaler, "step", _scaler_step),
         wrapped(*private.SCRIPTING, _convert),
+        wrapped(torch, "compile", _convert),  # 2.11 compiles nothing of a model whose `forward` is our wrapper
         wrapped(torch.fx.Tracer, "trace", _convert),
         wrapped(torch.cuda, "make_graphed_callables", _convert),
         *(wrapped(each, "capture_begin", _begin_capture) for each in graphs),
         *(wrapped(each, "capture_end", _end_capture) for each in graphs),
         *(wrapped(each, "step", _schedule) for each in schedulers if each is not Optimizer),
-        *(rerouted(inspect.unwrap(each), _clip) for each in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_)),
+        *(rerouted(inspect.unwrap(each), _clip) for each in clipping),
         register_optimizer_step_pre_hook(private.between_graphs(_before_step)),
         register_optimizer_step_post_hook(private.between_graphs(_after_step)),
     ]
     for patch in patches:
         installed.enter_context(patch)
     private.never_compile_alone(_backward)
+    installed.callback(_scalers.clear)
+    _patch_scalers(installed, GradScaler)
+
+
+def _patch_scalers(installed: contextlib.ExitStack, cls: type) -> None:
+    """A subclass, such as FSDP's, may scale without its base class."""
+    if "scale" in vars(cls) and cls not in _scalers:
+        _scalers.add(cls)
+        installed.enter_context(wrapped(cls, "scale", _scale))
+    subclasses: list[type] = cls.__subclasses__()
+    for each in subclasses:
+        _patch_scalers(installed, each)
 
 
 def _patch_losses(installed: contextlib.ExitStack) -> None:
-    private.never_compile_alone(_tell_of_loss)
     for name in LOSSES:
         installed.enter_context(rerouted(getattr(F, name), _loss))
 
@@ -166,7 +205,26 @@ _hearing_loop, hearing_losses = Shared(_patch_loop), Shared(_patch_losses)
 
 def _tell(event: str, *args: object) -> None:
     for listener in _listeners:
-        getattr(listener, event)(*args)
+        listener.boundary.call(getattr(listener, event), *args)
+
+
+_tell_between_graphs = private.between_graphs(_tell)
+
+
+def _around(run: Closure, event: str, *args: object) -> Any:
+    """The listeners hear of the event before `run`. Those that answer hear of its end too."""
+    endings: list[tuple[Listener, Ending]] = []
+    has_returned = False
+    try:
+        for listener in _listeners:
+            if ending := listener.boundary.call(getattr(listener, event), *args):
+                endings.append((listener, ending))
+        result = run()
+        has_returned = True
+        return result
+    finally:
+        for listener, ending in reversed(endings):
+            listener.boundary.call(ending, has_returned)
 
 
 def _backward(
@@ -174,48 +232,62 @@ def _backward(
 ) -> object:
     """Only the loss knows the whole graph, so we meet the one function that `backward` and `grad` both end in."""
     run: Closure = functools.partial(original, roots, grads, retain, create_graph, inputs, *args, **kwargs)
-    if not torch.compiler.is_compiling():  # The compiler runs a pass on fake tensors, which is no part of training.
-        call = Backward(roots, inputs, create_graph, kwargs["accumulate_grad"])
-        for listener in reversed(_listeners):
-            run = functools.partial(listener.backward, run, call)
-    return run()
+    if private.is_compiling():  # The compiler runs a pass on fake tensors, which is no part of training.
+        return run()
+    return _around(run, "backward_beginning", Backward(roots, inputs, create_graph, kwargs["accumulate_grad"]))
 
 
 def _make_optimizer(original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
-    _tell("optimizer_made", optimizer)
+    _tell_between_graphs("optimizer_made", optimizer)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    has_function = any(map(callable, [*args[1:], *kwargs.values()]))
+    is_first = has_function and len(args) > 1 and call_for_all(_takes_closure_first, type(optimizer))
+    given = args[1] if is_first else kwargs.get("closure")
+    closure = given if callable(given) else None
     for listener in _listeners:
-        closure = listener.before_step(optimizer, closure) or closure
-    if closure is given:
+        closure = listener.boundary.call(listener.before_step, StepCall(optimizer, has_function, closure)) or closure
+    if closure is None or closure is given:
         return None
-    if len(args) > 1:
-        return (args[0], closure, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure}
+    return ((args[0], closure, *args[2:]), kwargs) if is_first else (args, {**kwargs, "closure": closure})
+
+
+def _takes_closure_first(cls: type) -> bool:
+    """By the nearest `step` that names its arguments."""
+    for step in [vars(each)["step"] for each in cls.__mro__ if "step" in vars(each)]:
+        for first in list(inspect.signature(step).parameters.values())[1:2]:
+            if first.kind is not first.VAR_POSITIONAL:
+                return first.name == "closure"
+    return False
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for listener in _listeners:
-        listener.after_step(optimizer)
+    _tell("after_step", optimizer)
+
+
+def _start_loader(original: Function, loader: DataLoader[Any]) -> Any:
+    if not private.is_compiling():
+        _tell("loader_starting", loader)
+    return original(loader)
 
 
 def _clear(original: Function, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
+    if not private.is_compiling():
         _tell("clearing", owner)
     return original(owner, *args, **kwargs)
 
 
 def _scale(original: Function, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and scaler.is_enabled():
-        _tell("scaling", scaler)
-    return original(scaler, *args, **kwargs)
+    result = original(scaler, *args, **kwargs)
+    if scaler.is_enabled():
+        _tell_between_graphs("scaled", scaler, result)
+    return result
 
 
 def _scaler_step(original: Function, scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+    if private.is_compiling():
         return original(scaler, optimizer, *args, **kwargs)
     _tell("before_scaler_step", scaler, optimizer)
     result = original(scaler, optimizer, *args, **kwargs)
@@ -224,7 +296,7 @@ def _scaler_step(original: Function, scaler: GradScaler, optimizer: Optimizer, *
 
 
 def _schedule(original: Function, scheduler: lr_scheduler.LRScheduler, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or _running.scheduler or private.is_being_made(scheduler):
+    if private.is_compiling() or _running.scheduler or call_for_all(private.is_being_made, scheduler):
         return original(scheduler, *args, **kwargs)
     _running.scheduler = True
     try:
@@ -236,11 +308,9 @@ def _schedule(original: Function, scheduler: lr_scheduler.LRScheduler, *args: An
 
 
 def _convert(original: Function, *args: Any, **kwargs: Any) -> Any:
-    with contextlib.ExitStack() as stack:
-        if not torch.compiler.is_compiling():
-            for listener in _listeners:
-                stack.enter_context(listener.converting())
+    if private.is_compiling():
         return original(*args, **kwargs)
+    return _around(functools.partial(original, *args, **kwargs), "conversion_beginning")
 
 
 def _begin_capture(original: Function, *args: Any, **kwargs: Any) -> None:
@@ -260,33 +330,39 @@ def _end_capture(original: Function, *args: Any, **kwargs: Any) -> None:
 
 
 def _clip(original: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        _tell("clipping", listed)
-        if listed:  # An empty generator stays one, so that PyTorch warns of it.
-            parameters = listed
-    return original(parameters, *args, **kwargs)
+    if private.is_compiling() or _running.clipping:
+        return original(parameters, *args, **kwargs)
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    _tell("clipping", listed)
+    _running.clipping = True
+    try:
+        return original(listed or parameters, *args, **kwargs)  # An empty generator stays one: PyTorch warns of it.
+    finally:
+        _running.clipping = False
 
 
 def _loss(original: Function, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or _running.loss:
+    if private.is_compiling() or _running.loss:
         return original(*args, **kwargs)
     _running.loss = True
     try:
         result = original(*args, **kwargs)
     finally:
         _running.loss = False
-    _tell_of_loss(original, args, kwargs, result)
+    if call := call_for_all(_loss_call, original, args, kwargs, result):
+        _tell("loss_computed", call)
     return result
 
 
-def _tell_of_loss(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> None:
-    if type(result) is not Tensor or private.is_transformed(result) or private.is_jit_tracing():
-        return  # a tracer's stand-in, with no values
+def _loss_call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> LossCall | None:
+    if not isinstance(result, Tensor) or private.is_opaque(result):
+        return None
+    if private.is_transformed(result) or private.is_jit_tracing():  # a tracer's stand-in, with no values
+        return None
     names = function.__code__.co_varnames
     given = dict(zip(names, args), **kwargs)
     first, second = given.pop(names[0]), given.pop(names[1])
-    _tell("loss_computed", LossCall(function.__name__, first, second, given, result))
+    return LossCall(function.__name__, first, second, given, result)
 
 
 def _forget_in_child() -> None:

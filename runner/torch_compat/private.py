@@ -50,6 +50,38 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # how often its memory has been overwritten
 
 
+# Inside `with without_subclass_code():`, no tensor subclass's __torch_function__ runs.
+without_subclass_code: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+
+
+def version_of_values(tensor: Tensor) -> int:
+    """FSDP2 adds to a gradient's local piece, which the version of the whole does not show."""
+    return tensor._version if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)._version
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Its values lie in its own memory, though it may be of a subclass."""
+    cls: Any = type(tensor)
+    if cls is Tensor or cls is nn.Parameter:
+        return True
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """A subclass that is not PyTorch's own, and that computes every op by its own code."""
+    return not is_ordinary(tensor) and not type(tensor).__module__.startswith(("torch.nested.", "torch.distributed."))
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of those that run before a gradient is added to `.grad`, and of those that run after."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
+def has_other_ranks() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)
 
@@ -175,6 +207,11 @@ def loss_scale(scaler: GradScaler) -> Tensor | None:
 def still_scaled(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is None or state["stage"].name == "READY"
+
+
+def is_compiling() -> bool:
+    """Also while the backend traces the graph on fake tensors, where torch 2.11's own function says no."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
 
 
 def forget_compiled_code() -> None:

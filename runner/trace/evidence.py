@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from runner.errors import RunnerError
 from runner.masking import masks
@@ -297,6 +298,7 @@ class Weight:
     is_parameter: bool
     trainable: bool  # at any time
     reached: bool = False  # by a backward pass
+    is_in_output: bool = False  # what the model returned at its first call depends on it
     pushed: bool | None = None  # its gradient was not all zero, at any of a few passes
     held: bool = False  # by an optimizer that stepped
     changed: bool = False
@@ -319,7 +321,7 @@ class Layer:
 
 @dataclass
 class Culprit:
-    """The op at which a check on the copy first failed."""
+    """The op at which a check of the model first failed."""
 
     op: str
     shape: list[int]
@@ -340,7 +342,7 @@ class Norm:
 
 @dataclass
 class Probe:
-    """The checks on a copy of a model. An effect is a change of the output, relative to its spread."""
+    """The checks that call a model. An effect is a change of the output, relative to its spread."""
 
     model: str
     call: int
@@ -391,7 +393,10 @@ class Evidence:
 
 
 def encoded(evidence: Evidence) -> bytes:
-    content = masks.each_text(_plain(evidence), functools.cache(masks.code))
+    """Training may add to it meanwhile. The calls are taken last, so that all which the rest refers to are there."""
+    calls = evidence.calls
+    plain = cast(dict[str, object], _plain(dataclasses.replace(evidence, calls=[]))) | {"calls": _plain(calls)}
+    content = masks.each_text(plain, functools.cache(masks.code))
     return json.dumps(content, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 

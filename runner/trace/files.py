@@ -29,10 +29,13 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
             temporary.unlink()
 
 
+def is_full(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def cannot_write(path: Path, error: BaseException) -> WriteError:
     number = getattr(error, "errno", None)
-    is_full = number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = "Free some space" if is_full else "Check that the folder exists and can be written,"
+    fix = "Free some space" if is_full(error) else "Check that the folder exists and can be written,"
     return WriteError(
         f"Cannot write {path}: {os.strerror(number) if number else error}. "
         f"{fix} or choose another folder. What was written before is intact."

@@ -41,6 +41,7 @@ class Folder:
         self.record: dict[str, Any] = {}
         self._name = name
         self._previous_latest: str | None = None
+        self._latest: Path | None = None  # the link, if it has been pointed here
         try:
             self._found_lock = (self.path / LOCK_FILE).exists()
             self._found_folders = {each for each in (self.path, *self.path.glob("*")) if each.is_dir()}
@@ -52,6 +53,8 @@ class Folder:
                 f"A run that was killed on another machine counts as live for {DEAD_AFTER_SECONDS} seconds."
             ) from None
         except OSError as error:
+            if files.is_full(error):
+                raise files.cannot_write(path, error) from None
             raise RunnerError(f"Cannot use {path} as a run folder: {error.strerror}. Choose another.") from None
 
     @classmethod
@@ -105,6 +108,19 @@ class Folder:
         finally:
             self.release()
 
+    def make_again(self) -> None:
+        """If it has been removed, as by a script that begins with emptying its `outputs`."""
+        if (self.path / self._name).exists():
+            return
+        self.release()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = Lock(self.path)
+        parts.create_tables(Ledger(self.path))
+        self.update()
+        if self._latest and not os.path.lexists(self._latest):
+            with contextlib.suppress(OSError):
+                self._latest.symlink_to(os.path.relpath(self.path.resolve(), self._latest.parent.resolve()))
+
     def release(self) -> None:
         self._lock.release()
 
@@ -134,6 +150,7 @@ class Folder:
         """Make outputs/latest lead here. The link is a convenience: a run does not fail for want of it."""
         with contextlib.suppress(OSError):
             OUTPUTS.mkdir(exist_ok=True)
+            self._latest = LATEST.absolute()
             self._previous_latest = os.readlink(LATEST) if LATEST.is_symlink() else None
             _link_latest(os.path.relpath(self.path.resolve(), OUTPUTS.resolve()))
 

@@ -48,14 +48,21 @@ class Ledger:
 
     def __init__(self, run: Path) -> None:
         self.run = run
-        self._stored = _read(_versions(run))
+        self._found = _versions(run)
+        self._stored = _read(self._found)
         self._added: dict[str, Entry] = {}
         self._unsynced: set[Path] = set()
+        self._appended_to: set[Path] = set()
 
     @property
     def exists(self) -> bool:
         """Runs of format 1 have no ledger."""
         return bool(self._stored or self._added)
+
+    def is_removed(self) -> bool:
+        """Whether someone has deleted the run's folder, or emptied it. Another rank may have begun it again."""
+        own = self._appended_to or {each.path for each in self._found}
+        return not self.run.is_dir() or any(not path.exists() for path in own)
 
     def entry(self, name: str) -> Entry:
         return self._added.get(name) or self._stored.get(name) or Entry(State.REMOVED)
@@ -96,6 +103,8 @@ class Ledger:
             yield temporary
             if state == State.REMOVED:  # Later on, a folder that is gone has taken data with it.
                 path.parent.mkdir(exist_ok=True)
+            else:  # or a power cut could take both versions
+                files.sync(temporary)
             entry = Entry(State.GROWING) if growing else Entry(State.WHOLE, _checksum(temporary))
         self._unsynced.add(path)
         if entry != self.entry(name):
@@ -133,6 +142,7 @@ class Ledger:
         except OSError as error:
             raise files.cannot_write(path, error) from error
         self._added[name] = entry
+        self._appended_to.add(path)
         self._unsynced.add(path)
 
 

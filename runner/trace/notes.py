@@ -48,6 +48,7 @@ class Code(enum.StrEnum):
     COMPLEX = enum.auto()
     NOT_FLOATING = enum.auto()
     BUDGET_SPENT = enum.auto()
+    FAILED = enum.auto()  # we did, or the disk
     OTHER = enum.auto()
 
 

@@ -26,7 +26,7 @@ class PartWriter:
     """Appends one rank's rows to a table, after the parts that it already has."""
 
     def __init__(self, ledger: Ledger, table: str, rank: int) -> None:
-        self._ledger = ledger
+        self._ledger, self._table, self._rank = ledger, table, rank
         self._prefix = f"{table}/rank{rank:04d}-"
         self._number = sum(name.startswith(self._prefix) and (ledger.run / name).exists() for name in ledger.names())
         self._tables: list[pa.Table] = []
@@ -43,6 +43,13 @@ class PartWriter:
         _write(self._ledger, self._name(), part, growing=True)
         if part.num_rows >= PART_ROWS:
             self.end_part()
+
+    def begun_again(self, ledger: Ledger) -> "PartWriter":
+        """In a folder that has been made anew."""
+        writer = PartWriter(ledger, self._table, self._rank)
+        if self._tables:
+            writer.append(pa.concat_tables(self._tables))
+        return writer
 
     def end_part(self) -> None:
         if self._tables:

@@ -22,7 +22,7 @@ from runner.watching import launch
 from runner.watching.plan import Script, fingerprint
 
 SCORE = "score"  # the metric that holds what --score found
-_BEST_FIRST = ("accuracy", "loss", "train_accuracy", "train_loss")
+_BEST_FIRST = ("val_accuracy", "val_loss", "accuracy", "loss", "train_accuracy", "train_loss")
 
 
 class ScriptSubject:

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from runner import evidence, values
-from runner.errors import RunnerError, warn
+from runner.errors import RunnerError, tell, warn
 from runner.hooks import compiled
 from runner.hooks.events import Observer
 from runner.hooks.session import Session
@@ -21,9 +21,11 @@ from runner.record.layout import Layout
 from runner.record.ranks import Ranks
 from runner.record.saving import DEFAULT_BUDGET_GB
 from runner.specs import load
+from runner.torch_compat.boundary import Boundary
 from runner.trace import folder
 from runner.trace.folder import Ending, Folder
 from runner.trace.stored import PathLike
+from runner.watching import hosting
 from runner.watching.metrics import LossAndRate
 
 FORGOTTEN = "Call session.step() at the end of each training step"
@@ -50,15 +52,16 @@ def attach(
                 session.step()
 
     `hooks` is a preset's name, a YAML path, or specs as lists and dicts. `model` may be a dict of modules,
-    whose keys prefix the targets, and `optimizer` a list. Pass your GradScaler as `scaler`, so that
-    gradients are recorded without the loss scale. If `path` holds a run, a numbered folder beside it is used.
+    whose keys prefix the targets, and `optimizer` a list. Gradients are recorded before any clipping, and
+    without a GradScaler's factor, whether you give the `scaler` or not. If `path` holds a run, a numbered folder
+    beside it is used.
     """
     layout = Layout(model, load.load_specs(hooks))
     compiled.check(layout)
     optimizers = [] if optimizer is None else [plain_optimizer(each) for each in values.as_list(optimizer)]
     budget = values.number(save_budget_gb, "save_budget_gb", 0)
     wanted = folder.dated_path() if path is None else Path(path).expanduser()
-    return Attached(wanted, opened(layout, wanted, optimizers, scaler, budget))
+    return Attached(wanted, opened(layout, wanted, optimizers, budget))
 
 
 class Attached:
@@ -84,30 +87,34 @@ class Attached:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        unfinished = "" if error else self._reminder.unfinished_step()
+        unfinished = None if error else self._open().session.boundary.call(self._reminder.unfinished_step)
         self._opened = None
         self._exit.__exit__(kind, error, traceback)
         if unfinished:
             warn(unfinished)
 
     def grads_ready(self) -> None:
-        """Read `param_grad` now. Call it after the last backward pass of a step, before you clip."""
-        self._open().session.grads_ready()
+        """Read `param_grad` now, and not as `backward` left it: for a loop that averages or divides it by hand."""
+        session = self._open().session
+        session.boundary.call(session.grads_ready, None, True)
 
     def set_samples(self, ids: Iterable[SupportsIndex], split: str = "train") -> None:
         """Say which samples the next forward call gets. Without this, `sample` is the place in the batch."""
-        self._open().session.set_samples(sample_ids(ids), str(split))
+        set_samples(self._open().session, ids, split)
 
     def step(self, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """End the step. Metrics are numbers or one-element tensors. Your own `loss` or `lr` replaces ours."""
-        session, automatic = self._open().session, self._open().automatic
+        opened = self._open()
+        session = opened.session
         if metrics is not None:
             if not hasattr(metrics, "items"):
                 raise RunnerError('session.step takes metrics by name, as in session.step({"loss": loss}).')
-            session.log_metrics(metrics, session.step_phase)
-            if session.step_phase == "train":
-                automatic.leave_to_user(metrics)
-        session.epoch = values.integer(self.epoch, "session.epoch") if self.epoch else 0
+            for name, value in metrics.items():
+                if not _is_one_number(value):
+                    raise RunnerError(f"The metric '{name}' is not one real number. Reduce it, as with .mean().")
+            session.boundary.call(opened.log, metrics)
+        epoch = values.integer(self.epoch, "session.epoch") if self.epoch else 0
+        session.boundary.call(setattr, session, "epoch", epoch)
         session.end_step()
 
     def _open(self) -> "Opened":
@@ -122,29 +129,42 @@ class Opened:
     def __init__(self, path: Path, session: Session) -> None:
         self.path, self.session = path, session
         self.automatic = LossAndRate(session)
-        for observer in (self.automatic, *evidence.observers(session)):
-            session.observe(observer)
+        session.observe(self.automatic)
+        evidence.observe(session)
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        phase = self.session.step_phase
+        self.session.log_metrics(metrics, phase)
+        if phase == "train":
+            self.automatic.leave_to_user(metrics)
 
 
 @contextlib.contextmanager
-def opened(
-    layout: Layout, path: Path, optimizers: list[Optimizer], scaler: GradScaler | None, budget: float
-) -> Iterator[Opened]:
+def opened(layout: Layout, path: Path, optimizers: list[Optimizer], budget: float) -> Iterator[Opened]:
     """Rank 0 claims the folder, and closes it however the block ends."""
+    boundary = Boundary(is_guest=True, changes_training=any(spec.changes for spec in layout.specs))
+    boundary.refuses_mistakes = True
+    claimed: Folder | None = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(taking_over())
         ranks, ending = stack.enter_context(contextlib.closing(Ranks())), Ending()
         record = {"config": {}, "overrides": [], "device": device_of(layout), "ranks": ranks.count}
-        claim = folder.open_run(lambda: claim_beside(path, record), ending)
-        run = ranks.on_first(lambda: stack.enter_context(claim).path)
-        session = Session(layout, run, ranks, optimizers, scaler, budget, torch.initial_seed())
+
+        def claim() -> Path | None:
+            nonlocal claimed
+            claimed = stack.enter_context(hosting.open_run(lambda: claim_beside(path, record), ending, boundary))
+            return claimed.path if claimed else None
+
+        run = ranks.on_first(claim)
+        make_again = claimed.make_again if claimed else None
+        session = Session(layout, run, ranks, optimizers, budget, torch.initial_seed(), boundary, make_again)
         ending.outcome = session.outcome
         for outer in outer_watchers:
-            outer.inner_runs.append(run)
+            outer.inner_runs.append(run or path)
         with session.running():
-            yield Opened(run, session)
-    if not ranks.rank:
-        session.warn_of_silence(run / folder.RUN_FILE)
+            yield Opened(run or path, session)
+    if claimed:
+        session.warn_of_silence(claimed.path / folder.RUN_FILE)
 
 
 class Outer(NamedTuple):
@@ -173,11 +193,22 @@ def claim_beside(path: Path, record: dict[str, object]) -> Folder:
     return run
 
 
-def sample_ids(ids: Iterable[SupportsIndex]) -> list[int]:
+def set_samples(session: Session, ids: Iterable[SupportsIndex], split: str) -> None:
     try:
-        return list(map(operator.index, ids.tolist() if isinstance(ids, torch.Tensor) else ids))
+        numbers = list(map(operator.index, ids.tolist() if isinstance(ids, torch.Tensor) else ids))
     except TypeError:
         raise RunnerError(f"set_samples takes one whole number for each sample, not {values.shown(ids)}.") from None
+    session.boundary.call(session.set_samples, numbers, str(split))
+
+
+def _is_one_number(value: SupportsFloat) -> bool:
+    if isinstance(value, torch.Tensor):  # which may be on a GPU, and is not waited for
+        return value.numel() == 1 and not value.is_complex()
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def device_of(layout: Layout) -> str:
@@ -206,7 +237,7 @@ class _Reminder(Observer):
         too_long = session.optimizer_steps >= MOST_OPTIMIZER_STEPS or session.backward_passes >= MOST_BACKWARD_PASSES
         if too_long and not self._warned:
             self._warned = True
-            warn(f"Training goes on, but the trace is still at step {session.step_number}. {FORGOTTEN}.")
+            tell(f"Training goes on, but the trace is still at step {session.step_number}. {FORGOTTEN}.")
 
     def unfinished_step(self) -> str:
         """An evaluation after the last step is no mistake. Training that was never ended is."""

@@ -25,7 +25,6 @@ class LossAndRate(Observer):
         self._further: list[Number] = []  # of the pass in progress, if it is not the step's first
         self.latest_loss: Number | None = None  # of the step that has just ended
         self._given: set[str] = set()
-        self._passes_in_closure: int | None = None  # None outside an optimizer's step
 
     def leave_to_user(self, names: Iterable[object]) -> None:
         for name in names:
@@ -34,12 +33,8 @@ class LossAndRate(Observer):
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         self._further = []
-        if not fills_grad or "loss" in self._given:
+        if not fills_grad or "loss" in self._given or self._session.is_repeating:
             return
-        if self._passes_in_closure is not None:  # L-BFGS evaluates many points, of which the first is the step's
-            self._passes_in_closure += 1
-            if self._passes_in_closure > 1:
-                return
         scale = self._session.loss_scale()
         for root in roots:
             if isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point():
@@ -55,11 +50,7 @@ class LossAndRate(Observer):
             self._found["loss"] = sum(self._further, self._found["loss"])
 
     def optimizer_stepping(self, optimizer: Optimizer) -> None:
-        self._passes_in_closure = 0
         self._note_rate(optimizer)
-
-    def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._passes_in_closure = None
 
     def optimizer_skipped(self, optimizer: Optimizer) -> None:
         self._note_rate(optimizer)

@@ -8,7 +8,7 @@ import gc
 import itertools
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -17,13 +17,14 @@ from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from runner.hooks.due import parameters_of
-from runner.hooks.events import Observer, user_frames
+from runner.hooks.events import Observer
 from runner.hooks.session import Session
 from runner.patterns import ROOT
 from runner.specs.modules import wrappings
 from runner.torch_compat import discovery, private
 from runner.torch_compat.module_hooks import Arguments
 from runner.trace.notes import Code, Note
+from runner.user_code import user_frames, variables_of
 
 MOST_UNNAMED = 8  # layers that belong to no module; a `forward` that builds one at each call would give thousands
 _LOSS_NAME = re.compile(r"(Loss|Criterion)$")
@@ -77,6 +78,8 @@ class Finder(Observer):
     variable. Names are final from then on, so a model that comes later gets a prefix and changes no other.
     """
 
+    is_essential = True
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._modules = Modules()
@@ -92,16 +95,16 @@ class Finder(Observer):
         self._older_optimizers: list[weakref.ref[Optimizer]] = []
         self._unnamed = 0
 
-    @contextlib.contextmanager
-    def searching(self, among_existing: bool) -> Iterator[None]:
+    def search(self, among_existing: bool) -> None:
         """`among_existing`: models and optimizers may have been made already, as in a notebook."""
         for each in gc.get_objects() if among_existing else []:
             if issubclass(type(each), nn.Module) and "_modules" in vars(each):
                 self._modules.add(each)
             elif issubclass(type(each), Optimizer) and "param_groups" in vars(each):
                 self._older_optimizers.append(weakref.ref(each))
-        with discovery.hearing_of_parts(self._modules.add), discovery.hearing_of_calls(self._is_known, self._meet):
-            yield
+        guarded, patches = self._session.boundary.guarded, self._session.patches
+        patches.enter_context(discovery.hearing_of_parts(guarded(self._modules.add)))
+        patches.enter_context(discovery.hearing_of_calls(guarded(self._is_known), guarded(self._meet)))
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.optimizer_unknown(optimizer)
@@ -122,8 +125,11 @@ class Finder(Observer):
         return id(module) in self._ignored and self._ignored_at == self._modules.version
 
     def _meet(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        with self._session.paused():
-            model, caller = self._model_of(module), self._session.running_module
+        model = self._model_of(module)  # None for a transform, which a data pipeline may call in any thread
+        if model is not None and not self._session.follows_this_thread(module):
+            return None
+        with self._session.paused() if model is not None else contextlib.nullcontext():
+            caller = self._session.running_module
             is_new = model is not None and _key(model) not in self._models
             if model is not None and is_new and caller is not None and not self._add_loose(model, caller):
                 model = None
@@ -236,7 +242,7 @@ def _variable_of(model: nn.Module) -> str:
     """What the script calls it: the outermost variable, attribute of `self` or key of a dict that holds it."""
     wanted = set(map(id, wrappings(model)))
     for frame in reversed(list(user_frames())):
-        variables = dict(frame.f_locals)
+        variables = variables_of(frame)
         holder = variables.pop("self", None)
         dicts = [each for each in variables.values() if type(each) is dict and len(each) < 100]
         for scope in (variables, getattr(holder, "__dict__", {}), *dicts):

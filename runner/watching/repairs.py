@@ -17,6 +17,10 @@ from runner.hooks.session import Session
 from runner.watching.plan import Plan
 
 
+def are_any(plan: Plan) -> bool:
+    return bool(plan.repairs or plan.optimizer) or plan.clip_norm is not None
+
+
 def observers(session: Session, plan: Plan) -> list[Observer]:
     found: list[Observer] = []
     if Repair.ADD_PARAMETERS in plan.repairs:
@@ -32,7 +36,11 @@ def observers(session: Session, plan: Plan) -> list[Observer]:
     return found
 
 
-class ClearsGradients(Observer):
+class _Repair(Observer):
+    is_essential = True
+
+
+class ClearsGradients(_Repair):
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         optimizer.zero_grad()
 
@@ -40,7 +48,7 @@ class ClearsGradients(Observer):
         optimizer.zero_grad()
 
 
-class AddsParameters(Observer):
+class AddsParameters(_Repair):
     """Gives the optimizer that steps next each parameter that got a gradient and that no optimizer holds."""
 
     def __init__(self, session: Session) -> None:
@@ -61,7 +69,7 @@ class AddsParameters(Observer):
         self._reached_before, self._reached = self._reached, {}
 
 
-class SetsOptimizer(Observer):
+class SetsOptimizer(_Repair):
     """`lr` rescales the rates for the length of each step, which keeps the script's schedule and proportions."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
@@ -103,7 +111,7 @@ class SetsOptimizer(Observer):
             group["lr"] = wanted * (group["lr"] / base) if base else wanted
 
 
-class Clips(Observer):
+class Clips(_Repair):
     def __init__(self, limit: float) -> None:
         self._limit = limit
 
@@ -113,7 +121,7 @@ class Clips(Observer):
         nn.utils.clip_grad_norm_(parameters, self._limit if scale is None else self._limit * float(scale))
 
 
-class SetsMode(Observer):
+class SetsMode(_Repair):
     """Train mode for calls with gradients on; eval mode, for the length of the call, for those with gradients off."""
 
     def __init__(self, for_training: bool, for_evaluation: bool) -> None:

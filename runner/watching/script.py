@@ -13,7 +13,6 @@ import runpy
 import signal
 import subprocess
 import sys
-import sysconfig
 import time
 import traceback
 import types
@@ -22,9 +21,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from runner import streams
 from runner.errors import RunnerError, RunnerWarning
 from runner.masking import masks
 from runner.rerun import handover
+from runner.user_code import OURS, is_users
 from runner.watching import seeds, writes
 from runner.watching.imports import after_import
 from runner.watching.plan import EnoughSteps, Plan, Script, fingerprint
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from runner.watching.watcher import Watching
 
 PACKAGE = Path(__file__).parent.parent
-_OURS = f"{PACKAGE}{os.sep}"
-_NOT_THE_USERS = (_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 
 class Terminated(BaseException):
@@ -105,6 +104,15 @@ class _Watcher:
         if os.getpid() != self._pid or self._has_begun:
             return
         self._has_begun = True
+        try:
+            with streams.kept():
+                self._open()
+        except Exception as error:
+            if isinstance(error, RunnerError) or _may_change_training(self._plan):
+                raise
+            _say(f"Warning: nothing is recorded, after {type(error).__name__}: {error}. The script goes on.")
+
+    def _open(self) -> None:
         with contextlib.chdir(self._plan.script.cwd), _kept(sys.path):
             from runner.specs import load
             from runner.watching import watcher
@@ -132,22 +140,26 @@ class _Watcher:
         if os.getpid() != self._pid or self._has_ended:
             return
         self._has_ended = True
-        sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # The script may have closed it.
+            sys.stdout.flush()
         if self._watching is None:
             if not (self._has_begun or self._error):  # whose own message must be the last
                 _say(f"{self._plan.script.name} never imported torch, so there was nothing to watch.")
             return
-        self._watching.fields["sources"] = sources = _users_files() | self._files
-        self._watching.fields["written"] = writes.noted(self._plan.script, sources, self._started, self._watching.path)
+        self._watching.boundary.call(self._note_files, self._watching, part="The list of the script's files")
         error = self._error
         warnings.simplefilter("default", RunnerWarning)  # whatever the script has asked for
         try:
             self._block.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
-        except RunnerError as problem:
+            if self._plan.afterwards and self._watching.is_summarised:
+                command = [*self._plan.afterwards, str(self._watching.path)]
+                subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, cwd=self._plan.script.cwd, check=False)
+        except Exception as problem:  # The script has ended, and its status stands.
             _say(f"Error: {problem}")
-        if self._plan.afterwards and not self._watching.rank:
-            command = [*self._plan.afterwards, str(self._watching.path)]
-            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, cwd=self._plan.script.cwd, check=False)
+
+    def _note_files(self, watching: "Watching") -> None:
+        watching.fields["sources"] = sources = _users_files() | self._files
+        watching.fields["written"] = writes.noted(self._plan.script, sources, self._started, watching.path)
 
     def _exit_at_once(self, status: int) -> NoReturn:
         try:
@@ -168,6 +180,11 @@ class _Watcher:
         signal.raise_signal(signal.SIGTERM)
 
 
+def _may_change_training(plan: Plan) -> bool:
+    actions = {spec.get("action", "log") for spec in plan.config["hooks"].values() if isinstance(spec, dict)}
+    return bool(actions - {"log", "save"} or plan.optimizer or plan.repairs) or plan.clip_norm is not None
+
+
 def _show_our_warnings_plainly() -> None:
     usual = warnings.showwarning
 
@@ -184,15 +201,16 @@ def _show_our_warnings_plainly() -> None:
 
 def _past_our_frames(path: str, line: int) -> tuple[str, int]:
     """A torch function that warns its caller finds our wrapper there. The line that it means is the one above."""
-    if not path.startswith(_OURS):
+    if not path.startswith(OURS):
         return path, line
     stack = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())]
     above = itertools.dropwhile(lambda place: place != (path, line), stack)
-    return next((place for place in above if not place[0].startswith(_OURS)), (path, line))
+    return next((place for place in above if not place[0].startswith(OURS)), (path, line))
 
 
 def _say(message: str) -> None:
-    print(masks.message(message), file=sys.__stderr__, flush=True)
+    with contextlib.suppress(OSError, ValueError):  # It may be on the full disk too.
+        print(masks.message(message), file=sys.__stderr__, flush=True)
 
 
 @contextlib.contextmanager
@@ -210,7 +228,7 @@ def _users_files() -> dict[str, str | None]:
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")
         is_generated = name.startswith(("torch.", "_remote_module"))
-        if isinstance(path, str) and os.path.isabs(path) and not path.startswith(_NOT_THE_USERS) and not is_generated:
+        if isinstance(path, str) and os.path.isabs(path) and is_users(path) and not is_generated:
             found[path] = fingerprint(path)
     return found
 
@@ -225,7 +243,7 @@ def _without_our_frames(error: BaseException, seen: set[int]) -> types.Traceback
     while entry:
         code = entry.tb_frame.f_code
         is_bootstrap = not kept and code.co_filename == "<string>"
-        if not (is_bootstrap or code.co_filename.startswith(_OURS)):
+        if not (is_bootstrap or code.co_filename.startswith(OURS)):
             kept.append(entry)
         entry = entry.tb_next
     error.__traceback__ = None

@@ -6,11 +6,13 @@ A step is ended only as the next begins, so that an evaluation belongs to the st
 import collections
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from runner.hooks.due import parameters_of
 from runner.hooks.events import LossCall, Observer
@@ -24,12 +26,14 @@ MOST_CALLS = 10_000  # in one step, which bounds the rows that wait in memory
 
 
 class Steps(Observer):
+    is_essential = True
+
     def __init__(self, session: Session, limit: int | None) -> None:
         self._session, self._limit = session, limit
         self.taken = 0  # steps in which an optimizer has stepped, or that came before one; the last may still be open
-        self._turns: collections.Counter[Optimizer] = (
-            collections.Counter()
-        )  # in this step, as is all up to the next comment
+        self.is_cut_short = False  # The step that is ending has too many calls, and they go on in the next.
+        # In this step:
+        self._turns: collections.Counter[Optimizer] = collections.Counter()
         self._forwards = self._passes = self._calls = 0
         self._unused_losses = 0  # batches that ended with no backward pass
         self._batch_has_ended = False  # a loss, or a clearing of gradients, has come since the last training call
@@ -38,6 +42,8 @@ class Steps(Observer):
         self._is_in_optimizer = False
         self._takes_turns: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # if we know
         self._has_stepped = False
+        self._loader_has_begun = False  # since the last backward pass, with gradients on, and for no evaluation
+        self._epochs = 0  # that have begun
         # What this loop has turned out to be like:
         self._never_steps = False
         self._never_calls_backward = False
@@ -48,13 +54,21 @@ class Steps(Observer):
             return
         self._calls += 1
         if self._calls > MOST_CALLS:
+            self.is_cut_short = True
             self._next()
+            self.is_cut_short = False
         if not torch.is_grad_enabled() or not (module.training or self._trains_in_eval_mode):
+            # A teacher or a frozen backbone may run first in a training step too.
+            if self._loader_has_begun and any(_trains(each, module) for each in self._turns):
+                self._loader_has_begun = False
             return
         if self._is_complete() or self._gives_up_on_backward((args, kwargs)):
             self._next()
         self._forwards += 1
         self._batch_has_ended = False
+
+    def loader_starting(self, loader: DataLoader[Any]) -> None:
+        self._loader_has_begun = torch.is_grad_enabled()
 
     def loss_computed(self, call: LossCall) -> None:
         self._batch_has_ended = True
@@ -68,6 +82,9 @@ class Steps(Observer):
             self._next()
         elif not self._forwards and self._is_complete():
             self._next()
+        if self._loader_has_begun:
+            self._session.epoch, self._epochs = self._epochs, self._epochs + 1
+        self._loader_has_begun = False
         self._passes += 1
         if self._passes > MOST_ACCUMULATED and not self._has_stepped:
             self._never_steps = True

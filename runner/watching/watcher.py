@@ -2,15 +2,9 @@
 
 import contextlib
 import dataclasses
-import datetime
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import SupportsIndex
-
-import torch.distributed as dist
-from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from runner import evidence
 from runner.errors import warn
@@ -18,21 +12,23 @@ from runner.hooks.session import Session
 from runner.record.layout import Layout
 from runner.record.ranks import Ranks
 from runner.specs.spec import Spec
+from runner.torch_compat.boundary import Boundary
 from runner.trace import folder
 from runner.trace.folder import Ending, Folder
 from runner.trace.notes import Code, Note
-from runner.watching import attach, repairs
+from runner.watching import attach, hosting, repairs
 from runner.watching.metrics import LossAndRate
 from runner.watching.models import Finder
 from runner.watching.plan import Plan
-from runner.watching.scores import Losses, Scores
+from runner.watching.scores.calls import Calls
+from runner.watching.scores.observer import Scores
 from runner.watching.steps import Steps
+from runner.watching.torchrun import Torchrun
 
 NO_MODEL = (
     "no nn.Module with parameters ran in this process. If the script trains in processes that it starts itself, "
     "start it with torchrun, or call runner.attach in them"
 )
-RANKS_WAIT = datetime.timedelta(minutes=5)
 
 
 class _NothingOfOurs(Exception):
@@ -42,36 +38,45 @@ class _NothingOfOurs(Exception):
 @dataclasses.dataclass
 class Watching:
     path: Path  # our run; or in the end, if the code has watched itself, its own
-    rank: int
+    is_summarised: bool  # by this process
+    boundary: Boundary
     fields: dict[str, object] = dataclasses.field(default_factory=dict)  # more for run.json
     _session: Session = dataclasses.field(init=False, repr=False)
 
     def set_samples(self, ids: Iterable[SupportsIndex], split: str = "train") -> None:
         """As in a session of `attach`."""
-        self._session.set_samples(attach.sample_ids(ids), str(split))
+        attach.set_samples(self._session, ids, split)
 
 
 @contextlib.contextmanager
-def watching(plan: Plan, specs: list[Spec], among_existing: bool) -> Iterator[Watching]:
+def watching(plan: Plan, specs: list[Spec], among_existing: bool, checks_model: bool = False) -> Iterator[Watching]:
+    """`checks_model` calls the script's model after its training, so it is only for code that may be run again."""
     torchrun = Torchrun()
     ending = Ending(discard_after=lambda error: isinstance(error, _NothingOfOurs))
+    boundary = Boundary(is_guest=True, changes_training=any(spec.changes for spec in specs) or repairs.are_any(plan))
     with contextlib.suppress(_NothingOfOurs), contextlib.ExitStack() as stack:
         stack.enter_context(attach.taking_over())
-        path = _shared_folder(stack, plan, torchrun, ending)
-        found = Watching(path, torchrun.rank)
-        layout = Layout({}, specs, lenient=True)
-        session = Session(
-            layout, path, Ranks.apart(torchrun.rank, torchrun.count), [], None, plan.save_budget_gb, plan.seed or 0
-        )
+        claimed = None
+        if not torchrun.rank:
+            claimed = stack.enter_context(hosting.open_run(lambda: _claim(plan, torchrun.count), ending, boundary))
+        # With no way to learn rank 0's folder, a rank still makes every change, and its rows are thrown away.
+        path = torchrun.shared(claimed.path if claimed else None)
+        found = Watching(path or Path(plan.folder), claimed is not None, boundary)
+        layout, ranks = Layout({}, specs, lenient=True), Ranks.apart(torchrun.rank, torchrun.count)
+        make_again = claimed.make_again if claimed else None
+        session = Session(layout, path, ranks, [], plan.save_budget_gb, plan.seed or 0, boundary, make_again)
         found._session = session
-        finder, training, losses = Finder(session), LossAndRate(session), Losses()
-        steps, scores = Steps(session, plan.steps), Scores(session, training, losses)
+        finder, training, calls, steps = (
+            Finder(session),
+            LossAndRate(session),
+            Calls(session),
+            Steps(session, plan.steps),
+        )
+        scores = Scores(session, training, steps, calls)
         # Those after `steps` hear an event in the step that it belongs to.
-        for observer in (losses, steps, finder, *repairs.observers(session, plan), training, scores):
+        for observer in (calls, steps, finder, *repairs.observers(session, plan), training, scores):
             session.observe(observer)
-        for observer in evidence.observers(session):
-            session.observe(observer)
-        session.read_before_clipping()
+        evidence.observe(session, checks_model)
         ending.outcome = lambda: {
             "device": attach.device_of(layout),
             "metrics": scores.final(),
@@ -80,34 +85,41 @@ def watching(plan: Plan, specs: list[Spec], among_existing: bool) -> Iterator[Wa
             **found.fields,
         }
         for outer in attach.outer_watchers:
-            outer.inner_runs.append(path)
+            outer.inner_runs.append(found.path)
         attach.outer_watchers.append(own := attach.Outer(session, []))
         stack.callback(attach.outer_watchers.remove, own)
-        with session.running(), finder.searching(among_existing):
-            yield found
+        stack.callback(torchrun.leave)
+        with session.running():
+            boundary.call(finder.search, among_existing)
+            try:
+                yield found
+            except SystemExit as leaving:
+                if not leaving.code:
+                    _conclude(session, scores, torchrun)
+                raise
             has_trained = session.step_number or session.step_has_trained
-            if not session.models and not own.inner_runs:
+            if not (session.models or own.inner_runs or boundary.has_stopped):
                 session.add_note(Note("watch", ".", "everything", NO_MODEL, Code.OTHER))
-        torchrun.wait_for_others()
+            _conclude(session, scores, torchrun)
         if own.inner_runs and not has_trained:
             found.path = own.inner_runs[-1]
             if not torchrun.rank:
                 warn(f"{plan.script.name} watches itself, so our hooks were left off. Its own run is {found.path}.")
             raise _NothingOfOurs
-        if session.models and not torchrun.rank:
-            session.warn_of_silence(path / folder.RUN_FILE)
+        if session.models and claimed:
+            session.warn_of_silence(claimed.path / folder.RUN_FILE)
 
 
-def _shared_folder(stack: contextlib.ExitStack, plan: Plan, torchrun: "Torchrun", ending: Ending) -> Path:
-    if not torchrun.rank:
-        path = stack.enter_context(folder.open_run(lambda: _claim(plan, torchrun.count), ending)).path
-        torchrun.publish(path)
-        return path
-    if shared := torchrun.published():
-        return shared
-    # With no way to learn rank 0's folder, this rank still makes every change, and its rows are thrown away.
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hookrunner-")))
-    return stack.enter_context(folder.open_run(lambda: Folder.create(path, {}), ending)).path
+def _conclude(session: Session, scores: Scores, torchrun: Torchrun) -> None:
+    """End the last step. Rank 0 then waits until the rows of the others are on disk, and adds up their scores."""
+    if session.step_has_begun:
+        session.end_step()
+    if torchrun.count == 1:
+        return
+    session.flush()
+    share = None if scores.has_failed else session.boundary.call(scores.share, part="Scores")
+    if shares := session.boundary.call(torchrun.gather, share, part="Scores"):
+        session.boundary.call(scores.add_shares, shares, part="Scores")
 
 
 def _claim(plan: Plan, ranks: int) -> Folder:
@@ -122,39 +134,3 @@ def _claim(plan: Plan, ranks: int) -> Folder:
         with contextlib.chdir(plan.script.cwd):  # which the script may have left
             run.point_latest()
     return run
-
-
-class Torchrun:
-    """What the ranks tell each other, through torchrun's own store.
-
-    The script decides when its process group begins and ends, and what each rank does in between. So we use no
-    collective, and no rank waits for another while it trains.
-    """
-
-    def __init__(self) -> None:
-        self.count = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
-        self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
-        self._store: Store | None = None
-        if self.count > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=RANKS_WAIT)
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-            self._store = PrefixStore(f"hookrunner/{attempt}", store)
-            self._key = f"run{self._store.add(f'opened{self.rank}', 1)}"  # a process may watch several blocks
-
-    def publish(self, path: Path) -> None:
-        if self._store:
-            self._store.set(self._key, str(path))
-
-    def published(self) -> Path | None:
-        return Path(os.fsdecode(self._store.get(self._key))) if self._store else None
-
-    def wait_for_others(self) -> None:
-        """Rank 0 closes the run only when the rows of the others are on disk."""
-        if not self._store:
-            return
-        self._store.set(f"{self._key}/done{self.rank}", "")
-        if not self.rank:
-            try:
-                self._store.wait([f"{self._key}/done{rank}" for rank in range(self.count)])
-            except dist.DistStoreError:
-                warn("Some ranks have not ended, so their last rows may be missing.")

@@ -74,8 +74,9 @@ def no_gradient(facts: Facts, limits: Limits) -> list[Finding]:
     ]:
         # Many models carry a head that this task does not use.
         is_spare = bool(facts.evidence.calls) and not set(cut) & {track.target for track in facts.network.forward}
-        # Where the copy was checked, `cut_gradient` tells a break from an output that the loss has no use for.
+        # Where the model was checked, `cut_gradient` tells a break from an output that the loss has no use for.
         is_spare = is_spare or any(probe.output_shape and not probe.skipped for probe in facts.evidence.probes)
+        is_spare = is_spare or {each.is_in_output for each in facts.evidence.weights if each.module in cut} == {True}
         what = "is trainable, but its parameters get no gradient"
         found.append(_cut_off(facts, cut, 0, what, facts.doubt() if is_spare else "warning", ()))
     with_zeros = set(norms.columns[(norms.to_numpy() == 0).any(axis=0)])

@@ -9,7 +9,7 @@ from runner.analysis.rules import remedies
 from runner.analysis.rules.curves import ending, onset
 from runner.analysis.rules.facts import POOR_SKILL, Facts
 from runner.analysis.rules.finding import Chart, Finding, Severity
-from runner.analysis.rules.registry import Limits, rule
+from runner.analysis.rules.registry import Limits, need_targets, rule
 from runner.analysis.rules.tracks import joined, median
 
 _WINDOW = 20  # the steps before a spike that set its baseline
@@ -44,8 +44,9 @@ def _needs_held_out_loss(facts: Facts) -> str | None:
 
 @rule(rank=190, thresholds={"factor": 4, "rise": 0.5}, needs=_needs_loss, causes=_TOO_FAST, chart=_LOSS)
 def loss_spike(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     loss = _training_loss(facts)
-    if len(loss) < 2 or facts.training.is_adversarial or facts.training.is_surrogate:
+    if len(loss) < 2 or facts.training.is_adversarial:
         return []
     highest_rise = (facts.curves.peak_loss - loss.cummin().shift()).max()
     if not highest_rise > limits["rise"] * abs(facts.first_loss):
@@ -85,6 +86,7 @@ def _spikes(facts: Facts, loss: pd.Series, peak: pd.Series, batch: "pd.Series | 
 
 @rule(rank=210, thresholds={"improvement": 0.05, "steps": 50}, needs=_needs_loss, causes=_IN_THE_NETWORK, chart=_LOSS)
 def loss_stalled(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     loss = _training_loss(facts)
     if len(loss) < 5:
         return []
@@ -116,7 +118,7 @@ def loss_stalled(facts: Facts, limits: Limits) -> list[Finding]:
 def _need_not_fall(facts: Facts) -> bool:
     """Where the targets move or an opponent learns, a flat loss says nothing. Nor if the model predicts well."""
     training = facts.training
-    return training.is_adversarial or training.is_surrogate or training.skill > POOR_SKILL
+    return training.is_adversarial or training.skill > POOR_SKILL
 
 
 def _classes(facts: Facts) -> int:

@@ -85,14 +85,36 @@ def evidence_of(*parts: str) -> Need:
     """The need of a rule that reads these parts of the evidence."""
 
     def need(facts: Facts) -> str | None:
-        if not set(parts) <= set(facts.evidence.parts):
+        if not set(parts) - {"copy"} <= set(facts.evidence.parts) or not facts.evidence.parts:
             return lacking(facts, "evidence about the loss, the loop, the model and the data", "{kind: evidence}")
-        probes = facts.evidence.probes
-        if "copy" in parts and probes and all(probe.skipped and not probe.output_shape for probe in probes):
-            return f"It needs checks on a copy of the model, which were skipped: {probes[0].skipped}."
-        return None
+        return why_not_called(facts) if "copy" in parts else None
 
     return need
+
+
+def why_not_called(facts: Facts) -> str | None:
+    """Why the run has no results of the checks that call its model."""
+    probes = facts.evidence.probes
+    if "copy" not in facts.evidence.parts and not facts.is_built_in:
+        return "It needs calls of the model with changed inputs, which only a config's run makes."
+    if "copy" not in facts.evidence.parts:
+        return lacking(facts, "calls of the model with changed inputs", "{kind: evidence}")
+    if probes and all(probe.skipped and not probe.output_shape for probe in probes):
+        return f"It needs calls of the model with changed inputs, which were skipped: {probes[0].skipped}."
+    return None
+
+
+def unless_called(facts: Facts) -> list[Finding]:
+    """The end of a rule that has found nothing in what was watched, and would have needed those calls for the rest."""
+    if reason := why_not_called(facts):
+        raise MissingDataError(reason)
+    return []
+
+
+def need_targets(facts: Facts) -> None:
+    """For a rule that means nothing for a policy gradient. We may have taken something else for one, so it is said."""
+    if facts.training.is_surrogate:
+        raise MissingDataError("The loss looks like a policy gradient's, with chosen actions weighted by rewards.")
 
 
 def limits(section: object, overrides: Sequence[str] = ()) -> dict[str, Limits]:

@@ -64,6 +64,8 @@ class Training:
         graph = self.backward.graph if self.backward else []
         if any(loss.name in CLASS_LOSSES and loss.options.get("reduction") != "none" for loss in self.losses):
             return False
+        if self._weights_a_known_loss():
+            return False
         ops = [node.op for node in graph]
         chooses = any(op in ("Softmax", "LogSoftmax", "Logsumexp", "BinaryCrossEntropyWithLogits") for op in ops)
         # The weights come after the choice, with one for each sample. A one-hot target has one for each class.
@@ -71,6 +73,16 @@ class Training:
         by_sample = [node for node in weighted if node.module is None and math.prod(node.shape[1:]) == 1]
         is_stacked = "Stack" in ops[:3] or "Cat" in ops[:3]  # an episode, one action at a time
         return (chooses or not self.losses) and (bool(by_sample) or is_stacked)
+
+    def _weights_a_known_loss(self) -> bool:
+        """As sample weights and masks do. Advantages are often negative, and an agent also calls its model to act."""
+        if not any(loss.options.get("reduction") == "none" for loss in self.losses):
+            return False
+        scored = {loss.call for loss in self._evidence.losses}
+        others = [call for place, call in enumerate(self._evidence.calls) if place not in scored and not call.reached]
+        trained = {call.model for call in self._evidence.calls if call.reached}
+        acts = any(call.model in trained and call.calls >= self.steps for call in others)
+        return not acts and all(least >= 0 for least, _ in (self.backward.rewards if self.backward else []))
 
     @functools.cached_property
     def has_moving_targets(self) -> bool:

@@ -76,7 +76,8 @@ class SampleGradients:
         self._pass = _Pass(samples, Mixing(roots, samples), found, {}, [])
         for (feed, when), each in self._inputs.items():
             if node := self._pass.mixing.sums.get(id(each.parameter)):
-                self._pass.handles.append(node.register_prehook(functools.partial(self._from_sum, feed, when)))
+                hook = functools.partial(self._recorder.boundary.call, self._from_sum, feed, when)
+                self._pass.handles.append(node.register_prehook(hook))
 
     def end_pass(self) -> None:
         ended, self._pass = self._pass, None
@@ -95,7 +96,7 @@ class SampleGradients:
         found, gradient = self._inputs.get((feed, when)), gradients[0]
         if found and gradient is not None:
             self._inputs[feed, when] = found._replace(tensor=found.tensor.expand(gradient.shape[:-1]))
-            scale = self._recorder.loss_scale()
+            scale = self._recorder.loss_scale
             self._pair(feed, when, gradient if scale is None else unscaled(gradient, scale), axis=0)
 
     def _pair(self, feed: Feed, when: When, gradient: Tensor, axis: int | None = None) -> None:

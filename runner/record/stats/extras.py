@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runner import streams
 from runner.errors import RunnerError
 from runner.record.stats import moments
 from runner.specs.functions import UserFunction
@@ -33,15 +34,20 @@ def hist(tensor: Tensor, about: About) -> Result:
         *_, low, high, _, nans, infs = moments.measure(tensor)
         if low < high and not (nans or infs):
             return [low, high, *_cpu_kernels().histogram(address, tensor.numel(), low, high, BINS).tolist()]
-    x = tensor.reshape(-1).double()
-    if x.is_cpu:
-        low, high = (end.item() for end in x.aminmax())
-        if math.isfinite(high - low) and high > low:  # the usual case, in one pass
-            return torch.cat([x.new_tensor([low, high]), torch.histc(x, BINS, low, high)])
+    ends = torch.stack([_finite_ends(block.double()) for block in moments.blocks(tensor)])
+    ends = torch.stack([ends[:, 0].min(), ends[:, 1].max()])
+    counts = sum(_counts(block.reshape(-1).double(), ends) for block in moments.blocks(tensor))
+    return torch.cat([ends, torch.as_tensor(counts)])
+
+
+def _finite_ends(x: Tensor) -> Tensor:
     finite = x.isfinite()
-    ends = torch.stack([x.where(finite, math.inf).min(), x.where(finite, -math.inf).max()])
+    return torch.stack([x.where(finite, math.inf).min(), x.where(finite, -math.inf).max()])
+
+
+def _counts(x: Tensor, ends: Tensor) -> Tensor:
     bins = ((x - ends[0]) * BINS / (ends[1] - ends[0])).nan_to_num(0).clamp(0, BINS - 1).long()
-    return torch.cat([ends, x.new_zeros(BINS).scatter_add_(0, bins, finite.double())])
+    return x.new_zeros(BINS).scatter_add_(0, bins, x.isfinite().double())
 
 
 def dead_frac(tensor: Tensor, about: About) -> Result:
@@ -52,7 +58,7 @@ def dead_frac(tensor: Tensor, about: About) -> Result:
         return float(_cpu_kernels().dead_units(address, before, shape[axis], after) / shape[axis])
     others = [d for d in range(tensor.dim()) if d != about.unit_axis]
     dead = (tensor.amax(others) == 0) & (tensor.amin(others) == 0) if others else tensor == 0
-    return dead.double().mean()
+    return dead.count_nonzero().double() / dead.numel()
 
 
 def saturated_frac(tensor: Tensor, about: About) -> Result:
@@ -60,10 +66,9 @@ def saturated_frac(tensor: Tensor, about: About) -> Result:
     if address := _for_cpu_kernel(tensor):
         factor, shift = (2.0, -1.0) if about.is_sigmoid else (1.0, 0.0)
         return float(_cpu_kernels().beyond(address, tensor.numel(), factor, shift, SATURATED) / tensor.numel())
-    x = tensor if tensor.dtype is torch.float64 else tensor.float()
-    if about.is_sigmoid:
-        x = 2 * x - 1
-    return torch.count_nonzero(x.abs() > SATURATED).double() / x.numel()
+    wide = (block if block.dtype is torch.float64 else block.float() for block in moments.blocks(tensor))
+    counts = [torch.count_nonzero((2 * x - 1 if about.is_sigmoid else x).abs() > SATURATED) for x in wide]
+    return torch.stack(counts).sum().double() / tensor.numel()
 
 
 def effective_rank(tensor: Tensor, about: About) -> Tensor:
@@ -103,8 +108,8 @@ NAMES: dict[str, Callable[[Tensor, About], Result]] = {
 
 
 def user_statistic(tensor: Tensor, key: str, function: UserFunction) -> Tensor | float:
-    """The function gets a copy and a forked random stream, so whatever it does, training is unchanged."""
-    with torch.no_grad(), torch.random.fork_rng([tensor.device] if tensor.is_cuda else []):
+    """The function gets a copy and random streams that are put back, so whatever it does, training is unchanged."""
+    with torch.no_grad(), streams.kept(tensor.device):
         result = function.call(key, tensor.clone())
     if isinstance(result, Tensor) and result.numel() == 1 and not result.is_complex():
         return result.detach()

@@ -11,7 +11,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from runner.trace import schema
 WIDTH, MINIMUM = 8, 3  # the number of moments, and the place of one
 TINY = 32  # up to this many values are simply copied, and a worked example never loads Numba
 LARGE = 2**16  # from here on, torch's threads share the work
-BLOCK = 2**22  # bounds the float64 copy that the general path makes
+BLOCK = 2**19  # values that are copied at once, where a tensor cannot be read as it lies
 EMPTY = (0.0, 0.0, 0.0, math.inf, -math.inf, 0.0, 0.0, 0.0)
 
 Moments = tuple[float, ...]
@@ -58,6 +58,9 @@ def start(tensor: Tensor) -> Moments | Tensor | bytes:
     count, dtype = tensor.numel(), tensor.dtype
     if not count:
         return EMPTY
+    is_read_in_place = (tensor.is_cpu and dtype in (torch.float32, torch.bfloat16)) or suits_gpu_kernel(tensor)
+    if count > BLOCK and not (is_read_in_place and _is_packed(tensor)):
+        return _joined([measure(block) for block in blocks(tensor.detach())])
     if tensor.is_cpu and (dtype is torch.float32 or dtype is torch.bfloat16):
         values = tensor.detach().to(torch.float32, copy=True).contiguous() if count <= TINY else _packed(tensor)
         return of_memory(values.data_ptr(), count, values.element_size())
@@ -74,6 +77,22 @@ def start(tensor: Tensor) -> Moments | Tensor | bytes:
     if tensor.is_cpu and dtype is torch.float16:
         return start(tensor.float())
     return in_torch(tensor)
+
+
+def blocks(tensor: Tensor, most: int = BLOCK) -> Iterator[Tensor]:
+    """Views of at most so many values each, which together are the tensor."""
+    if tensor.numel() <= most:
+        yield tensor
+    elif (row := tensor.numel() // len(tensor)) <= most:
+        yield from tensor.split(most // row)
+    else:
+        for each in tensor.unbind():
+            yield from blocks(each, most)
+
+
+def _joined(pieces: list[Moments | Tensor]) -> Moments | Tensor:
+    on_device = [each for each in pieces if isinstance(each, Tensor)]
+    return torch.cat(on_device) if on_device else merge(np.array(pieces))
 
 
 def of_memory(address: int, count: int, width: int) -> Moments | bytes:
@@ -128,7 +147,7 @@ def for_gpu_kernel(tensor: Tensor) -> Tensor | None:
         return tensor
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return None
-    return _packed(tensor)
+    return _packed(tensor) if tensor.numel() <= BLOCK or _is_packed(tensor) else None
 
 
 def squares_of_memory(address: int, count: int) -> float:
@@ -143,16 +162,15 @@ def sum_of_squares(tensor: Tensor) -> Tensor | float:
     if suits_cpu_kernel(tensor) and (address := private.plain_address(tensor)):
         return squares_of_memory(address, tensor.numel())
     values = tensor.detach().coalesce().values() if tensor.is_sparse else dense(tensor.detach())
-    values = values.cpu() if values.is_mps else values
-    norm: Tensor = torch.linalg.vector_norm(values.abs(), dtype=torch.float64)
-    return norm.square()
+    parts = (each.cpu() if each.is_mps else each for each in blocks(values))
+    return torch.stack([torch.linalg.vector_norm(each.abs(), dtype=torch.float64) for each in parts]).square().sum()
 
 
 def in_torch(tensor: Tensor) -> Moments | Tensor:
     """The general path: any dtype, on any device."""
     pieces = []
-    for block in tensor.detach().reshape(-1).split(BLOCK):
-        x = block.double()
+    for block in blocks(tensor.detach()):
+        x = block.reshape(-1).double()
         variance, mean = torch.var_mean(x, correction=0)
         counts = torch.stack([x == 0, x.isnan(), x.isinf()]).sum(1, dtype=torch.float64)
         pieces += [torch.stack([x.new_full((), len(x)), mean, variance * len(x), *x.aminmax()]), counts]
@@ -197,6 +215,12 @@ def merge_each(tensors: Sequence[Sequence[float] | Array]) -> Array:
         spread = add(squares + count * (mean - centre.repeat(lengths)) ** 2)
         ends = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
     return np.stack([total, centre, spread, *ends, *map(add, counts)], axis=1)
+
+
+def divide(moments: Array, divisor: float) -> None:
+    """In place: they become those of the values over a positive number."""
+    with np.errstate(all="ignore"):
+        moments[:, 1:5] /= [divisor, divisor**2, divisor, divisor]
 
 
 def finish(moments: Array) -> dict[str, Array]:
@@ -257,17 +281,20 @@ def _unusual(tensor: Tensor) -> Moments | Tensor:
 
 
 def _packed(tensor: Tensor) -> Tensor:
-    """The tensor itself if its values fill one stretch of memory, in whatever order; else a copy that does."""
-    if tensor.is_neg() or not private.has_memory(tensor):  # values that are not simply what the memory holds
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-    if tensor.is_contiguous():
-        return tensor
+    """The tensor itself if our kernels can read it; else a copy that they can."""
+    return tensor if _is_packed(tensor) else tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    """Whether its values are simply what one stretch of memory holds, in whatever order."""
+    if tensor.is_neg() or not private.has_memory(tensor):
+        return False
     filled = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size > 1 and stride != filled:
-            return tensor.detach().contiguous()
+            return False
         filled *= size
-    return tensor
+    return True
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What the checks on a copy of the model found."""
+"""What the checks that call the model have found."""
 
 import math
 
@@ -6,7 +6,7 @@ from runner.analysis.rules.causes import graph
 from runner.analysis.rules.causes.graph import written
 from runner.analysis.rules.facts import Facts
 from runner.analysis.rules.finding import Finding, Severity
-from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule
+from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule, unless_called
 from runner.trace.evidence import Culprit, Norm, Probe, Source
 from runner.trace.reshapes import scrambles
 
@@ -130,7 +130,7 @@ def unscaled_attention(facts: Facts, limits: Limits) -> list[Finding]:
     return []
 
 
-@rule(rank=57, thresholds={"share": 0.3}, needs=evidence_of("data", "copy"), explains=(*SYMPTOMS, "ignored_input"))
+@rule(rank=57, thresholds={"share": 0.3}, needs=evidence_of("data"), explains=(*SYMPTOMS, "ignored_input"))
 def padding(facts: Facts, limits: Limits) -> list[Finding]:
     for call, data in facts.training.inputs():
         if data.padded_targets > limits["share"] and facts.training.classifies and facts.training.loss:
@@ -154,7 +154,7 @@ def padding(facts: Facts, limits: Limits) -> list[Finding]:
             advice, pick = "This mask does not hide it. Check that it is true at the padding, and its axes.", mask
         where = pick.source if pick and not pick.in_layer else call.source
         return [Finding("warning", _module(probe, None), 0, text, advice, where=where)]
-    return []
+    return unless_called(facts)
 
 
 def _is_recurrent(facts: Facts, module: str | None) -> bool:

@@ -9,7 +9,7 @@ from runner.analysis.rules.causes.loop import UNTRAINED
 from runner.analysis.rules.causes.loss_inputs import is_regression
 from runner.analysis.rules.facts import Facts
 from runner.analysis.rules.finding import Finding, Severity
-from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule
+from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, need_targets, rule
 from runner.analysis.rules.training import late
 
 _NEEDS = evidence_of("data")
@@ -82,8 +82,9 @@ def short_data_set(facts: Facts, limits: Limits) -> list[Finding]:
 
 @rule(rank=25, needs=evidence_of("loss"), explains=_ALL)
 def constant_targets(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     loss = facts.training.loss
-    if loss is None or len(facts.training.losses) > 1 or not facts.is_long or facts.training.is_surrogate:
+    if loss is None or len(facts.training.losses) > 1 or not facts.is_long:
         return []
     # A contrastive loss may put the right answer first, and a residual is held to zero. Neither is a layer's output.
     *_, made_by = graph.chain(loss.graph, loss.graph[0], _BEFORE_A_LOSS) if loss.graph else [None]
@@ -129,8 +130,9 @@ def sorted_batches(facts: Facts, limits: Limits) -> list[Finding]:
 
 @rule(rank=28, thresholds={"disagreement": 0.8}, needs=_NEEDS, explains=(*UNTRAINED, "order_blind", "unrelated_labels"))
 def mismatched_labels(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     training = facts.training
-    if training.is_adversarial or training.is_surrogate or not facts.is_long:
+    if training.is_adversarial or not facts.is_long:
         return []
     for call, data in training.inputs():
         is_varied = (data.distinct_rows >= 100 and data.is_float) or data.distinct_rows > 300
@@ -146,15 +148,10 @@ def mismatched_labels(facts: Facts, limits: Limits) -> list[Finding]:
 
 @rule(rank=90, thresholds={"disagreement": 0.93}, needs=_NEEDS, explains=("loss_stalled", "overfit"))
 def unrelated_labels(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     training = facts.training
     learned_nothing = training.held_out_skill < 0.05 or (math.isnan(training.held_out_skill) and training.skill < 0.25)
-    if (
-        training.is_adversarial
-        or training.is_surrogate
-        or not facts.is_long
-        or not learned_nothing
-        or len(training.losses) > 1
-    ):
+    if training.is_adversarial or not facts.is_long or not learned_nothing or len(training.losses) > 1:
         return []
     others = [call.data for call in facts.evidence.calls if call.data and not call.reached]
     for call, data in training.inputs():

@@ -3,7 +3,7 @@
 from runner.analysis.rules import remedies
 from runner.analysis.rules.facts import Facts
 from runner.analysis.rules.finding import Finding, Severity
-from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule
+from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, need_targets, rule
 from runner.fixes import Repair
 from runner.trace.evidence import Call
 
@@ -98,9 +98,10 @@ def restarted_training(facts: Facts, limits: Limits) -> list[Finding]:
 
 @rule(rank=38, needs=evidence_of("loop", "data"), explains=UNTRAINED)
 def skipped_batches(facts: Facts, limits: Limits) -> list[Finding]:
+    need_targets(facts)
     calls, epoch = facts.evidence.calls, max((loader.batches for loader in facts.evidence.loaders), default=0)
     training = max((call for call in calls if call.reached), key=lambda call: call.calls, default=None)
-    if training is None or facts.has_learned or facts.training.is_surrogate:
+    if training is None or facts.has_learned:
         return []
     for call in calls:
         if call.reached or call.data is None or call.model != training.model or (call.has_dropout and call.training):
@@ -164,7 +165,7 @@ def evaluated_in_train_mode(facts: Facts, limits: Limits) -> list[Finding]:
         probe = next((probe for probe in evidence.probes if probe.model == call.model), None)
         effects = [each for each in (probe.dropout_effect, probe.norm_effect) if each >= 0] if probe else []
         if effects:
-            text += f" On a copy, that changes the output by {max(effects):.0%} of its spread."
+            text += f" That changes the output by {max(effects):.0%} of its spread."
         severity: Severity = (
             "info" if effects and max(effects) < limits["effect"] and not call.has_batch_norm else "warning"
         )

@@ -7,7 +7,7 @@ from runner.analysis.rules.causes import graph
 from runner.analysis.rules.causes.graph import written
 from runner.analysis.rules.facts import Facts
 from runner.analysis.rules.finding import Finding, Severity, also
-from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule
+from runner.analysis.rules.registry import SYMPTOMS, Limits, evidence_of, rule, unless_called
 from runner.trace.evidence import Node, Weight
 
 _AFFINE = (
@@ -135,7 +135,7 @@ def _about_a_start(facts: Facts, text: str, first: Weight, others: list[Weight])
     return Finding("warning", first.module or ".", 0, text, advice, remedies.initialisation(facts), where=where)
 
 
-@rule(rank=62, thresholds={"rate": 0.8}, needs=evidence_of("loss", "copy"), explains=(*SYMPTOMS, "batch_norm"))
+@rule(rank=62, thresholds={"rate": 0.8}, needs=evidence_of("loss"), explains=(*SYMPTOMS, "batch_norm"))
 def dropout(facts: Facts, limits: Limits) -> list[Finding]:
     for probe in facts.evidence.probes:
         is_evaluated = any(not call.training and call.model == probe.model for call in facts.evidence.calls)
@@ -145,10 +145,16 @@ def dropout(facts: Facts, limits: Limits) -> list[Finding]:
             text += "output's spread."
             advice = "Pass training=self.training to F.dropout, or use an nn.Dropout that __init__ builds."
             return [Finding("warning", op.module or ".", 0, text, advice, where=op.source)]
-        if (op := probe.strongest_dropout) and probe.dropout_rate >= limits["rate"]:
-            text = f"Dropout zeroes {probe.dropout_rate:.0%} of its input: p is the share to drop, not that to keep."
-            fixes = _without_dropout(facts, op.module)
-            return [Finding(facts.doubt(), op.module or ".", 0, text, "Use 0.1 to 0.5.", fixes, where=op.source)]
+    rates = [
+        (each.dropout_rate, op.module, op.source) for each in facts.evidence.probes if (op := each.strongest_dropout)
+    ]
+    if "copy" not in facts.evidence.parts:  # Then only layers show theirs, and no call of F.dropout.
+        layers = {layer.path for layer in facts.run.layers if "Dropout" in layer.base and layer.first_call is not None}
+        rates = [(it.settings.get("p", 0), it.path, it.source) for it in facts.evidence.layers if it.path in layers]
+    for share, module, where in [each for each in rates if each[0] >= limits["rate"]]:
+        text = f"Dropout zeroes {share:.0%} of its input: p is the share to drop, not that to keep."
+        fixes = _without_dropout(facts, module)
+        return [Finding(facts.doubt(), module or ".", 0, text, "Use 0.1 to 0.5.", fixes, where=where)]
     loss = facts.training.loss
     last = graph.producer(loss.graph) if loss else None
     if loss and last and last.op in _LAST:
@@ -159,7 +165,7 @@ def dropout(facts: Facts, limits: Limits) -> list[Finding]:
         return [
             Finding(facts.doubt(), last.module or ".", 0, text, "Move it before that layer.", fixes, where=last.source)
         ]
-    return []
+    return unless_called(facts)
 
 
 def _without_dropout(facts: Facts, module: str | None) -> remedies.Fixes:

@@ -1,7 +1,6 @@
-"""Run a copy of a model so that the real run cannot tell: no weight, random state, hook or printed line changes."""
+"""Call a trained model again, and leave it as it was: no weight, buffer, random state or printed line changes."""
 
 import contextlib
-import copy
 import io
 import logging
 import random
@@ -14,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runner import streams
 from runner.evidence import origins
 from runner.evidence.notebook import is_plain
 from runner.evidence.origins import Origin
-from runner.torch_compat import nest, private
+from runner.torch_compat import nest
 
-MOST_BYTES = 256e6  # of weights
 MOST_TRACED_VALUES = 16e6
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -35,6 +34,7 @@ class Op(NamedTuple):
     shape: list[int]
     value: Tensor | None  # None once the trace is full
     dropout: float  # the share that it drops
+    given: int  # the id of its first argument
 
 
 class _OwnGenerators(TorchFunctionMode):
@@ -66,25 +66,21 @@ class _Watcher(TorchFunctionMode):
             self._room -= first.numel()
             value = first.detach().clone() if self._room > 0 else None
             rate = _dropout_rate(args, kwargs) if name in _DROPOUTS else 0.0
-            self._ops.append(Op(name, origins.running_op(), given, list(first.shape), value, rate))
+            self._ops.append(
+                Op(name, origins.running_op(), given, list(first.shape), value, rate, id(args[0]) if args else 0)
+            )
         return result
 
 
-class Copy:
-    """A model's twin, with the arguments of one real call."""
+class Subject:
+    """A model, with the arguments of one real call. Use it inside `restored`."""
 
     def __init__(self, model: nn.Module, arguments: dict[Any, Any], autocast: torch.dtype | None) -> None:
-        tensors = [*model.parameters(), *model.buffers()]
-        if not all(map(is_plain, tensors)):
-            raise CannotCheckError("its weights are sharded, lazy or of a special type")
-        if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MOST_BYTES:
-            raise CannotCheckError(f"its weights take more than {MOST_BYTES / 1e6:.0f} MB")
-        self.model = _twin(model)
-        self.originals = {id(twin): original for twin, original in zip(self.model.modules(), model.modules())}
-        self._device = tensors[0].device if tensors else torch.device("cpu")
+        self.model, self.arguments = model, arguments
+        self.inputs = dict(nest.tensors(arguments))
+        self.given: dict[str, Tensor] = {}  # the very tensors of the latest call
+        self._device = next((each.device for each in model.parameters()), torch.device("cpu"))
         self._autocast = autocast
-        self.arguments = arguments
-        self.inputs = {slot: tensor.to(self._device) for slot, tensor in nest.tensors(arguments)}
 
     def __call__(self, changes: Mapping[str, Tensor] = {}, seed: int = 0, ops: list[Op] | None = None) -> Tensor:
         """The main output, for the real inputs with some replaced."""
@@ -96,7 +92,7 @@ class Copy:
         return output.float()
 
     def outputs(self, mode: TorchFunctionMode, changes: Mapping[str, Tensor] = {}, seed: int = 0) -> list[Tensor]:
-        inputs = {slot: tensor.clone() for slot, tensor in {**self.inputs, **changes}.items()}
+        inputs = self.given = {slot: tensor.clone() for slot, tensor in {**self.inputs, **changes}.items()}
         given = nest.replaced(self.arguments, inputs)
         args = [value for key, value in given.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
@@ -108,14 +104,12 @@ class Copy:
 
 
 @contextlib.contextmanager
-def unnoticed(model: nn.Module) -> Iterator[None]:
-    """Whatever happens in this block, the random states are put back and nothing is printed."""
-    devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
-    kind = next((device.type for device in devices), "cpu")
+def restored(model: nn.Module) -> Iterator[None]:
+    """Whatever calls are made in this block, the model and the random states are put back, and nothing is printed."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([each.index for each in devices], device_type=kind))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(streams.kept(*(each.device for each in model.parameters())))
+        for module in model.modules():
+            _set_aside(module, stack)
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -141,29 +135,27 @@ def _is_data(value: object) -> bool:
     return value is None or isinstance(value, Tensor | int | float | str | torch.device | torch.dtype)
 
 
-def _twin(model: nn.Module) -> nn.Module:
-    """A deep copy without hooks, which would report to the user's own objects. Those that make a weight stay."""
-    memo: dict[int, object] = {}
-    for module in model.modules():
-        if callable(forward := vars(module).get("forward")) and getattr(forward, "__self__", None) is not module:
-            raise CannotCheckError("a forward method has been replaced by a function that is tied to the real model")
-        for table in private.hook_tables(module):
-            is_weights = {key: type(hook).__module__.startswith("torch.nn.utils") for key, hook in table.items()}
-            memo[id(table)] = type(table)((key, copy.copy(table[key])) for key in table if is_weights[key])
-        # A tensor that has a graph, such as a kept hidden state, cannot be copied as it is.
-        for _, tensor in nest.tensors({name: value for name, value in vars(module).items() if name[0] != "_"}):
-            if tensor.grad_fn is not None:
-                memo[id(tensor)] = tensor.detach().clone()
-    for parameter in model.parameters():  # without its gradient
-        memo[id(parameter)] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
-    try:
-        return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise CannotCheckError(f"it cannot be copied ({type(error).__name__})") from None
+def _set_aside(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    """A call may set its attributes, add to its lists and dicts, and overwrite its buffers. It gets copies of those."""
+    own = vars(module)
+    stack.callback(_refill, own, dict(own))
+    for name, value in list(own.items()):
+        if name == "_buffers" or (type(value) in (list, dict) and name[0] != "_"):
+            own[name] = value.copy()
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        setattr(module, name, buffer.detach().clone())
+    if getattr(module, "max_norm", None) is not None:  # An embedding shortens the rows that it looks up.
+        for weight in module.parameters(recurse=False):
+            stack.callback(weight.detach().copy_, weight.detach().clone())
+
+
+def _refill(table: dict[str, object], before: dict[str, object]) -> None:
+    table.clear()
+    table.update(before)
 
 
 def _seed(device: torch.device, seed: int) -> None:
-    """Only the generators that `unnoticed` puts back."""
+    """Only the generators that `restored` puts back."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         state = torch.Generator(device).manual_seed(seed).get_state()

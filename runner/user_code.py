@@ -1,0 +1,89 @@
+"""Tell the user's own code from ours, Python's and that of installed libraries. This imports no heavy library."""
+
+import dis
+import functools
+import inspect
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+OURS = os.path.dirname(__file__) + os.sep
+_BUILT_IN_RUN = os.path.join(OURS, "experiment", "run.py")  # whoever calls it has no part in the training
+_NEVER_THE_USERS = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """A library lies wherever an installer has put it: in any site-packages, or beside its own .dist-info."""
+    if file.startswith(_NEVER_THE_USERS) or {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return False
+    torch = getattr(sys.modules.get("torch"), "__path__", [])  # which may be a checkout
+    if any(file.startswith(each + os.sep) for each in torch):
+        return False
+    homes = [each for each in sys.path if each and file.startswith(os.path.join(each, ""))]
+    return not any(Path(file).relative_to(home).parts[0] in _installed_in(home) for home in homes)
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The names of the packages and modules that an installer has put there."""
+    import importlib.metadata
+
+    installed = importlib.metadata.distributions(path=[folder])
+    return frozenset(file.parts[0] for each in installed if each.read_text("RECORD") for file in each.files or ())
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running frames of the user's own code, innermost first."""
+    frame = _next_of_user(sys._getframe(1))
+    while frame:
+        yield frame
+        frame = _next_of_user(frame.f_back)
+
+
+def user_source() -> Source | None:
+    """The line of the user's own code that is running."""
+    frame = _next_of_user(sys._getframe(1))
+    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def variables_of(frame: FrameType) -> dict[str, object]:
+    """Up to Python 3.12, asking refills the one dict that `locals()` returns, and that dict keeps all of them alive."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED == 0:  # no function, so these are its globals
+        return dict(frame.f_locals)
+    if _may_hold_its_locals(frame.f_code):
+        return {}
+    live = frame.f_locals
+    found = dict(live)
+    if type(live) is dict:
+        live.clear()
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hold_its_locals(code: CodeType) -> bool:
+    """It calls `locals()` or `vars()`."""
+    return any(
+        first.opname == "LOAD_GLOBAL" and first.argval in ("locals", "vars") and "CALL" in second.opname
+        for first, second in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def _next_of_user(frame: FrameType | None) -> FrameType | None:
+    """This frame, or the nearest of its callers, that runs the user's own code."""
+    while frame:
+        file = frame.f_code.co_filename
+        if is_users(file):
+            return frame
+        frame = None if file == _BUILT_IN_RUN else frame.f_back
+    return None

@@ -1,0 +1,51 @@
+"""One outermost call of a model, with the losses that were computed on its output."""
+
+import dataclasses
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from runner.watching.scores import samples
+from runner.watching.scores.objective import Maker
+from runner.watching.scores.places import Place
+from runner.watching.scores.samples import Prints
+from runner.watching.scores.tallies import Tally, Term
+
+
+class Scored(NamedTuple):
+    term: Term
+    tally: Tally
+    targets: Tensor | None = None  # their fingerprint, if they do not follow the rows of the inputs
+    node: int = -1  # its number
+    place: Place | None = None  # if it has targets of its own
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    model: "weakref.ref[nn.Module] | None"
+    first_node: int  # Its graph lies between two numbers. This one is -1 if it has none.
+    looks_like_training: bool
+    data_set: int  # the id of the one that a loader last began on
+    inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # until `rows` is known
+    slots: list[str] = dataclasses.field(default_factory=list)
+    shape: tuple[int, ...] = ()  # of the first input
+    rows: Tensor | None = None  # the fingerprints of its samples
+    last_node: int = -1
+    outputs: list["weakref.ref[Tensor]"] = dataclasses.field(default_factory=list)
+    last_scored: "weakref.ref[Tensor] | None" = None
+    scored: list[Scored] = dataclasses.field(default_factory=list)
+    returned: list[tuple[Maker, int, Tensor]] = dataclasses.field(default_factory=list)  # each with its node's number
+    place: Place | None = None
+    weights: tuple[int, Tensor | bool] = (0, False)  # see Evaluating.weights
+    is_added: bool = False  # to the samples that training has seen
+    is_unheard: bool = False  # Only its loss shows that there was a call.
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def prints(self, targets: Tensor | None) -> Prints:
+        if self.inputs:
+            self.rows, self.inputs = samples.of_rows(list(self.inputs.values())), {}
+        return Prints(self.rows, targets)

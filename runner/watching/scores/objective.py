@@ -1,0 +1,128 @@
+"""What the training loss is made of. An evaluation's loss is the number that is made in the same way.
+
+It may be what the model itself returns, one of PyTorch's losses, or what a function returns, as with a VAE's
+`loss_function(...)` that adds a KL term to one of PyTorch's.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
+
+from torch import Tensor
+
+from runner.torch_compat import nodes, private
+from runner.torch_compat.boundary import Boundary
+from runner.torch_compat.private import Node
+from runner.user_code import OURS
+from runner.watching.scores.tallies import Tally, Term
+
+Maker = tuple[CodeType | None, str]  # a function, or None for the model; and the slot of its result
+_HANDS_ON = ("View", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias", "Stack", "Mean", "Sum", "_DDPSink")
+_FACTORS = ("Mul", "Div", "Neg")
+# A loss that is written by hand is of the same kind as one of PyTorch's if it has such an op.
+_KINDS = {"cross_entropy": "LogSoftmax", "nll_loss": "LogSoftmax", "mse_loss": "Pow", "l1_loss": "Abs"}
+_NEAR = 16  # nodes that are looked at for that op
+MOST_RETURNS = 5000  # of any function, that are heard after one call of a model
+_MOST_SLOTS = 32
+
+
+@dataclasses.dataclass
+class Objective:
+    makers: list[Maker]  # those whose result is the whole of it
+    name: str  # of the one of PyTorch's losses that is the whole of it, or ''
+    alike: set[str]  # PyTorch's losses that may stand for it in an evaluation
+    is_sum: bool  # over the samples
+    divisor: str = "elements"  # the field of a Tally that the script divides such a sum by
+    divisor_is_known: bool = False
+
+    @property
+    def needs_functions(self) -> bool:
+        return not self.name and not any(code is None for code, _ in self.makers)
+
+
+def read(
+    root: Node,
+    losses: Mapping[int, tuple[Term, Tally]],
+    returned: Mapping[int, list[Maker]],
+    has_data: Callable[[Node], bool],
+) -> Objective:
+    """`losses` and `returned` are by the number of their node. A term without data is a penalty, and is passed over."""
+    makers: list[Maker] = []
+    terms: list[Node] = []
+    is_sum = False
+    waiting, seen = [(root, True, False)], set()  # each with whether it is the whole, and whether a factor lies above
+    while waiting:
+        node, is_whole, has_factor = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        number, op = private.node_number(node), nodes.op_of(node)
+        if is_whole and number in returned:
+            makers += returned[number]
+            has_factor = False
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        is_factor = op in _FACTORS and len(inputs) == 1 and nodes.shape_of(node) in ([], [1])
+        if number in losses or not (is_factor or op in ("Add", "Sub", *_HANDS_ON)) or not inputs:
+            terms.append(node)
+            is_sum |= not has_factor and number in losses and losses[number][1].reduction == "sum"
+            continue
+        is_sum |= not has_factor and op == "Sum" and nodes.shape_of(inputs[0]) not in ([], [1])
+        inputs = list(filter(has_data, inputs)) if len(inputs) > 1 else inputs
+        waiting += [(each, is_whole and len(inputs) == 1, has_factor or is_factor) for each in inputs]
+    own = [losses.get(private.node_number(node)) for node in terms]
+    known = [each for each in own if each]
+    if known and len(known) == len(own) and len({term for term, _ in known}) == 1:
+        name = known[0][0].name
+        return Objective(makers, name, {name}, is_sum or (not makers and known[0][1].reduction == "sum"))
+    # One of PyTorch's that is only a term of it does not stand for it.
+    near = _ops_near(root)
+    alike = {name for name, op in _KINDS.items() if op in near} if not known else set()
+    return Objective(makers, "", alike, is_sum)
+
+
+def _ops_near(root: Node) -> set[str]:
+    found = [root]
+    for node in found:
+        found += [each for each, _ in node.next_functions if each is not None and len(found) < _NEAR]
+    return set(map(nodes.op_of, found))
+
+
+def numbers_in(result: object) -> list[tuple[str, Tensor]]:
+    """The tensors of one real number that a function or a model has returned, by slot."""
+    items: list[tuple[object, object]] = [("", result)]
+    if isinstance(result, tuple | list | dict) and len(result) <= _MOST_SLOTS:
+        items = list(dict.items(result)) if isinstance(result, dict) else list(enumerate(result))
+    tensors = [(str(slot), each) for slot, each in items if isinstance(each, Tensor) and not private.is_opaque(each)]
+    return [(slot, each) for slot, each in tensors if each.is_floating_point() and each.numel() == 1]
+
+
+class Returns:
+    """Hears what functions return, for a short while. It steps aside for a profiler, which needs the same hook."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+        self._hook: Callable[[FrameType, str, object], None] | None = None
+        self._left = 0
+        private.never_compile_alone(Returns._on_event)
+
+    def listen(self, heard: Callable[[CodeType, object], None]) -> None:
+        self.stop()
+        if sys.getprofile() is None:
+            self._hook, self._left = functools.partial(self._on_event, heard), MOST_RETURNS
+            sys.setprofile(self._hook)
+
+    def stop(self) -> None:
+        if self._hook is not None and sys.getprofile() is self._hook:
+            sys.setprofile(None)
+        self._hook = None
+
+    def _on_event(self, heard: Callable[[CodeType, object], None], frame: FrameType, event: str, value: object) -> None:
+        if event != "return" or frame.f_code.co_filename.startswith(OURS):
+            return
+        self._left -= 1
+        if self._left < 0:
+            sys.setprofile(None)
+        elif value is not None and not frame.f_globals.get("__name__", "").startswith("torch."):
+            self._boundary.call(heard, frame.f_code, value)

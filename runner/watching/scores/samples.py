@@ -1,0 +1,107 @@
+"""Which samples training has seen. Each sets one flag in a table, at a place that its values decide.
+
+The table lies on the samples' device, so training never waits for it. No sample can be read back from it.
+"""
+
+import collections
+import functools
+import math
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_BITS = 22  # of a place in the table, which takes 4 MB
+MOST_ADDED = 2**20  # samples; then a fifth of the flags are set, and more would blur the answer
+MOST_COLUMNS = 512  # values of a sample that count
+MOST_ROWS = 2**16  # of one batch
+_ROWS_AT_ONCE = 512
+_RECENT_BATCHES = 16
+_ODD = 0x2545F4914F6CDD1D
+
+
+class Prints(NamedTuple):
+    """The fingerprints of one batch. A sample has been seen if both its own and that of the targets have."""
+
+    rows: Tensor | None = None  # of each sample's inputs
+    targets: Tensor | None = None  # of all targets together, where they pick some rows out, as a graph's mask does
+
+
+def of_rows(inputs: list[Tensor]) -> Tensor:
+    """The inputs are of one length, and on one device."""
+    total: Tensor | int = 0
+    for tensor in inputs:
+        some = tensor.detach()[(slice(MOST_ROWS), *_thinning(tensor.shape[1:]))]
+        parts = [_of_some(each) for each in some.split(_ROWS_AT_ONCE)]
+        total = total * _ODD + (parts[0] if len(parts) == 1 else torch.cat(parts))
+    assert isinstance(total, Tensor)
+    return total
+
+
+def _of_some(rows: Tensor) -> Tensor:
+    bits = rows.float().contiguous().view(torch.int32) if rows.is_floating_point() else rows
+    bits = bits.reshape(len(rows), -1)
+    return (bits * _weights(bits.device)[: bits.shape[1]]).sum(1)
+
+
+@functools.lru_cache(maxsize=64)
+def _thinning(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    strides = [1] * len(shape)
+    while math.prod(sizes := [-(-size // stride) for size, stride in zip(shape, strides)]) > MOST_COLUMNS:
+        widest = sizes.index(max(sizes))
+        strides[widest] += -(-strides[widest] // 2)
+    return tuple(slice(None, None, stride) for stride in strides)
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    own = random.Random(0)
+    return torch.tensor([own.getrandbits(63) | 1 for _ in range(MOST_COLUMNS)], device=device)
+
+
+class Seen:
+    def __init__(self) -> None:
+        self._table: Tensor | None = None
+        self._added = 0
+        self._has_targets = False
+        self._recent: collections.deque[Tensor] = collections.deque(maxlen=_RECENT_BATCHES)
+
+    @property
+    def is_full(self) -> bool:
+        return self._added >= MOST_ADDED
+
+    def add(self, prints: Prints) -> None:
+        parts = [each for each in prints if each is not None]
+        if not parts:
+            return
+        if self._table is None:
+            with torch.inference_mode(False):
+                self._table = torch.zeros(2**_BITS, dtype=torch.bool, device=parts[0].device)
+        self._has_targets |= prints.targets is not None
+        self._added += len(parts[0])
+        if (flags := self.flags(prints)) is not None:
+            self._recent.append(flags)
+        for part in parts:
+            self._table.index_fill_(0, self._places(part), True)
+
+    def flags(self, prints: Prints) -> Tensor | None:
+        """Whether each sample has been seen. None if nothing tells."""
+        parts = [each for each in (prints.rows, prints.targets if self._has_targets else None) if each is not None]
+        if self._table is None or not parts:
+            return None
+        return functools.reduce(torch.logical_and, [self._table[self._places(part)] for part in parts])
+
+    def chance(self) -> float:
+        """That a new sample finds its flag set. This waits for the device, as does `recurrence`."""
+        return 0.0 if self._table is None else int(self._table.count_nonzero()) / 2**_BITS
+
+    def recurrence(self) -> float:
+        """The share of the latest training samples that had been seen before. Augmentation keeps it near zero."""
+        return float(torch.cat(list(self._recent)).float().mean()) if self._recent else 0.0
+
+    def _places(self, prints: Tensor) -> Tensor:
+        """By the highest bits, which depend on all bits of the values."""
+        assert self._table is not None
+        places: Tensor = (prints >> (64 - _BITS)) + 2 ** (_BITS - 1)
+        return places.to(self._table.device, non_blocking=prints.is_cpu)

@@ -1,0 +1,88 @@
+"""One call of a loss, as sums over its samples. They hold no graph and no batch, and nothing here waits for a GPU."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from runner.hooks.events import LossCall
+from runner.user_code import Source
+from runner.watching.metrics import Number, number
+
+RETURNED = "returned"  # in place of a loss function's name: a number that a model or a function has returned
+_BY_CLASS = ("cross_entropy", "nll_loss")
+_THRESHOLDS = {"binary_cross_entropy": 0.5, "binary_cross_entropy_with_logits": 0.0}
+
+
+class Term(NamedTuple):
+    """Calls with one term add up to one figure."""
+
+    name: str
+    line: Source | None = None
+    turn: int = 0  # how often these very predictions have been scored before, as by mixup
+
+
+@dataclasses.dataclass
+class Tally:
+    total: Number = 0.0  # of the loss
+    elements: Number = 0.0  # that it is a sum of
+    rows: Number = 0.0  # the length of the batch
+    calls: Number = 0.0
+    right: Number = 0.0
+    judged: Number = 0.0  # predictions that are right or wrong
+    has_accuracy: bool = False
+    is_binary: bool = False
+    reduction: str = "mean"
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return dataclasses.replace(other, **{name: getattr(self, name) + getattr(other, name) for name in _SUMS})
+
+    def unless_nonfinite(self) -> "Tally":
+        """It counts for nothing if its loss is not finite."""
+        is_finite = self.total * 0 == 0
+        kept: dict[str, Any] = {name: _either(is_finite, getattr(self, name), 0.0) for name in _SUMS}
+        return dataclasses.replace(self, **kept)
+
+
+_SUMS = ("total", "elements", "rows", "calls", "right", "judged")
+
+
+def of_call(call: LossCall) -> Tally:
+    scores, labels = call.input.detach(), call.target.detach()
+    reduction = "sum" if call.options.get("size_average") is False else str(call.options.get("reduction", "mean"))
+    rows = float(len(scores)) if scores.dim() else 1.0
+    tally = Tally(elements=float(scores.numel()), rows=rows, calls=1.0, reduction=reduction)
+    if call.name in _BY_CLASS:
+        axis = min(scores.dim() - 1, 1)
+        tally.elements, tally.is_binary = float(scores.numel() // scores.shape[axis]), scores.shape[axis] == 2
+        if not labels.is_floating_point() and scores.dim() == labels.dim() + 1:
+            _count(tally, scores.argmax(axis) == labels, labels != call.options.get("ignore_index", -100))
+            tally.elements = tally.judged
+    elif call.name in _THRESHOLDS and scores.dim() and scores.numel() == len(scores):
+        _count(tally, (scores > _THRESHOLDS[call.name]) == labels, (labels == 0) | (labels == 1))
+        tally.is_binary = True
+    if reduction == "batchmean":
+        tally.elements = rows
+    total = number(call.result.detach().sum())
+    if reduction in ("mean", "batchmean"):  # The mean of no element is NaN.
+        total = _either(tally.elements > 0, total * tally.elements, 0.0)
+    tally.total = total
+    return tally
+
+
+def of_returned(loss: Tensor, rows: int, is_sum: bool) -> Tally:
+    """A mean is weighted by the length of its batch."""
+    total = number(loss) * (1 if is_sum else rows)
+    return Tally(total, float(rows), float(rows), 1.0, reduction="sum" if is_sum else "mean")
+
+
+def _count(tally: Tally, right: Tensor, counted: Tensor) -> None:
+    tally.right, tally.judged, tally.has_accuracy = number((right & counted).sum()), number(counted.sum()), True
+
+
+def _either(condition: Tensor | bool, chosen: Number, other: Number) -> Number:
+    """An `if` that does not wait for a GPU."""
+    if isinstance(condition, Tensor):
+        return torch.where(condition, chosen, other)
+    return chosen if condition else other

@@ -1,0 +1,127 @@
+"""A gradient's row is what `backward` has made, before any clipping. A scale is divided out only if it has one."""
+
+import pytest
+import torch
+from support import record
+from torch import nn
+from watching import linear, save, watched
+
+import runner
+from runner.cli import watched as block
+
+X = torch.randn(3, 2, 8, 4, generator=torch.Generator().manual_seed(0))  # steps, micro-batches
+SPECS = [{"target": "**", "kind": "param_grad", "slot": "weight"}, {"kind": "grad_norm"}]
+
+
+@pytest.fixture(autouse=True)
+def no_summary(monkeypatch):
+    monkeypatch.setattr(block, "_summarise", lambda path: None)
+
+
+def by_data(model):
+    for each in model.parameters():
+        each.grad.data.clamp_(-0.01, 0.01)
+
+
+def by_a_new_tensor(model):
+    for each in model.parameters():
+        each.grad = each.grad / 100
+
+
+CLIPPINGS = {
+    "norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+    "with_norm": lambda model: nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, torch.tensor(9.0)),
+    "data": by_data,
+    "new_tensor": by_a_new_tensor,
+    "twice": lambda model: (by_data(model), nn.utils.clip_grad_norm_(model.parameters(), 0.001)),
+    "hook": lambda model: None,
+}
+
+
+@pytest.mark.parametrize("way", ["watch", "attach"])
+@pytest.mark.parametrize("clipping", CLIPPINGS)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_every_way_of_clipping(way, clipping, scaled):
+    torch.manual_seed(0)
+    model, norms, totals = nn.Linear(4, 1), [], []
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=scaled)
+    if clipping == "hook":
+        model.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    with runner.watch(SPECS, "run") if way == "watch" else runner.attach(model, SPECS, "run") as session:
+        for batches in X:
+            errors = 2 * (batches @ model.weight.detach().T + model.bias.detach() - 5) / 8
+            weight, bias = (errors * batches).sum((0, 1)).norm(), errors.sum()
+            norms.append(weight.item()), totals.append(weight.hypot(bias).item())
+            for x in batches:
+                scaler.scale((model(x) - 5).square().mean()).backward()
+            scaler.unscale_(optimizer), CLIPPINGS[clipping](model)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            if way == "attach":
+                session.step()
+    assert list(runner.load(session).norm) == pytest.approx(norms, rel=1e-5)
+    assert list(runner.load_metrics(session).grad_norm) == pytest.approx(totals, rel=1e-5)
+
+
+def test_a_hook_that_clips_in_place_leaves_a_note_and_no_row():
+    model = linear([1])
+    model.weight.register_hook(lambda gradient: gradient.clamp_(max=1))
+    with watched(model, *SPECS) as seen:
+        model(torch.tensor([8.0])).backward()
+    assert seen.trace.empty and "a hook of yours" in seen.reasons() and model.weight.grad == 1
+    assert "grad_norm" not in runner.load_metrics(seen.path)
+
+
+def test_a_row_that_is_withdrawn_leaves_no_file_and_spends_no_limit():
+    model = linear([1])
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with watched(model, save(".", "param_grad", limit=2), optimizer=optimizer, step=False) as seen:
+        for _ in range(3):
+            for value in (1.0, 2.0, 4.0):
+                model(torch.tensor([value])).backward()
+            optimizer.step(), optimizer.zero_grad(), seen.session.step()
+    assert seen.values() == [[[7]], [[7]]] and len(list(seen.path.glob("tensors/*"))) == 2
+
+
+def test_a_closure_of_several_passes_gives_the_rows_and_the_loss_of_its_whole_first_evaluation():
+    model, firsts = nn.Linear(4, 1), []
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        losses = [(model(x) - 5).square().mean() for x in X[0]]
+        for loss in losses:
+            loss.backward()
+        firsts.append((sum(losses).item(), model.weight.grad.norm().item()))
+        return sum(losses).detach()
+
+    with runner.watch(SPECS, "run") as session:
+        optimizer.step(closure)
+    assert len(firsts) > 1
+    assert (runner.load_metrics(session).loss.item(), runner.load(session).norm.item()) == pytest.approx(firsts[0])
+
+
+class OwnScaler(torch.amp.GradScaler):
+    """As FSDP's does, it scales without its base class."""
+
+    def scale(self, loss):
+        if self._scale is None:
+            self._lazy_init_scale_growth_tracker(loss.device)
+        return loss * self._scale
+
+
+@pytest.mark.parametrize("second_scale", [None, 8.0])
+@pytest.mark.parametrize("kind", [torch.amp.GradScaler, OwnScaler])
+def test_a_scale_is_divided_out_of_what_was_scaled_and_nothing_else(second_scale, kind):
+    with runner.watch({"target": "**", "has_params": True, "kind": ["grad_output", "param_grad"]}, "run") as session:
+        first, second = nn.Sequential(linear([1])), nn.Sequential(linear([1]))
+        optimizers = [torch.optim.SGD(model.parameters(), 0) for model in (first, second)]
+        scalers = [kind("cpu", 1024.0), torch.amp.GradScaler("cpu", second_scale or 1.0, enabled=bool(second_scale))]
+        for _ in range(2):
+            losses = [first(torch.tensor([2.0])).sum() * 3, second(torch.tensor([5.0])).sum() * 7]
+            for loss, scaler in zip(losses, scalers):
+                (scaler.scale(loss) / 2).backward()
+            for optimizer, scaler in zip(optimizers, scalers):
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    rows = runner.load(session).groupby(["target", "kind"]).norm.apply(list)
+    assert rows.tolist() == [[1.5] * 2, [3] * 2, [3.5] * 2, [17.5] * 2]
+    assert list(runner.load_metrics(session).loss) == [20.5] * 2 and not record("run")["notes"]

@@ -1,0 +1,301 @@
+"""A watched script's `loss` and `accuracy` are the trained model's, on held-out data, or they are left out."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import python, record
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from watching import Net
+
+import runner
+from runner.cli import watched
+
+_OWN = torch.Generator().manual_seed(0)
+FIRST, SECOND, THIRD = ((torch.randn(size, 6, generator=_OWN), torch.arange(size) % 3) for size in (64, 40, 24))
+
+
+@pytest.fixture(autouse=True)
+def no_summary(monkeypatch):
+    monkeypatch.setattr(watched, "_summarise", lambda path: None)
+    torch.manual_seed(0)
+
+
+def watch():
+    return runner.watch("none", "run")
+
+
+def final(*names):
+    return [record("run")["metrics"].get(name) for name in names or ("loss", "accuracy")]
+
+
+def network(width=16):
+    return nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, 3))
+
+
+def fit(model, data=FIRST, epochs=3, noise=0.0, loss_of=F.cross_entropy, after_epoch=None, optimizers=None):
+    optimizers, losses = optimizers or [torch.optim.Adam(model.parameters(), 0.03)], []
+    for _ in range(epochs):
+        model.train()
+        for x, y in DataLoader(TensorDataset(*data), 16, shuffle=True):
+            model.zero_grad()
+            (loss := loss_of(model(x + noise * torch.randn_like(x)), y)).backward()
+            losses.append(loss.item())
+            for optimizer in optimizers:
+                optimizer.step()
+        model.eval()
+        if after_epoch:
+            after_epoch()
+    return sum(losses[-20:]) / len(losses[-20:])
+
+
+@torch.no_grad()
+def score(model, data, size=16):
+    loss = right = 0
+    for x, y in DataLoader(TensorDataset(*data), size):
+        loss += F.cross_entropy(scores := model(x), y, reduction="sum").item()
+        right += (scores.argmax(1) == y).sum().item()
+    return pytest.approx([loss / len(data[0]), right / len(data[0])], rel=1e-5)
+
+
+@pytest.mark.parametrize("order", [(FIRST, SECOND), (SECOND, FIRST)], ids=["training first", "training last"])
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_the_training_set_is_kept_apart_wherever_it_is_evaluated(order, epochs):
+    with watch():
+        model, found = network(), []
+        fit(model, epochs=epochs, after_epoch=lambda: found.append({len(it[0]): score(model, it) for it in order}))
+    assert final() == found[-1][40]
+    (name,) = [name for name in record("run")["metrics"] if name.startswith("loss@test_scores.py:")]
+    assert final(name, name.replace("loss", "accuracy")) == found[-1][64]
+    curve = runner.load_metrics("run").query("phase == 'eval'")
+    assert curve[["loss", "accuracy"]].values.tolist() == [each[40] for each in found]
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_an_evaluation_on_the_training_set_alone_is_not_held_out(noise):
+    with watch():
+        fit(model := network(), noise=noise)
+        train_loader = FIRST
+        score(model, train_loader)
+    assert final() == [None, None]
+
+
+def test_sets_that_nothing_tells_apart_are_left_out():
+    with watch():
+        fit(model := network(), noise=0.1)  # so that no sample is recognised
+        score(model, SECOND)
+        score(model, FIRST)
+    assert final() == [None, None] and len(record("run")["metrics"]) == 6
+
+
+def test_sets_that_one_pass_pools_are_left_out():
+    with watch():
+        fit(model := network())
+        with torch.no_grad():
+            for x, y in (SECOND, THIRD, (FIRST[0][:8], FIRST[1][:8])):
+                F.cross_entropy(model(x), y)
+    assert final() == [None, None]
+
+
+def test_one_line_that_loops_over_the_splits_by_name():
+    with watch():
+        fit(model := network(), noise=0.1)
+        found = {}
+        for split, (x, y) in {"val": SECOND, "train": FIRST}.items():
+            with torch.no_grad():
+                found[split] = F.cross_entropy(model(x), y).item()
+    assert final("loss") == pytest.approx([found["val"]])
+
+
+def test_validation_gives_the_curve_and_the_test_set_the_final_figures():
+    with watch():
+        model, found = network(), []
+        fit(model, after_epoch=lambda: found.append(score(model, SECOND)))
+        last = score(model, THIRD)
+    assert final() == last and final("val_loss", "val_accuracy") == found[-1]
+    assert runner.load_metrics("run").query("phase == 'eval'")[["loss", "accuracy"]].values.tolist() == found
+
+
+@pytest.mark.parametrize("how", ["a copy", "a copy, both outputs first", "swapped in"])
+def test_an_average_of_the_weights_is_kept_apart(how):
+    with watch():
+        model = network()
+        average = copy.deepcopy(model)
+        fit(model)
+        if how == "a copy":
+            score(average, SECOND)
+            expected = score(model, SECOND)
+            score(average, SECOND)
+        elif how == "swapped in":
+            trained = copy.deepcopy(model.state_dict())
+            for state in (average.state_dict(), trained):
+                model.load_state_dict(state)
+                expected = score(model, SECOND)
+        else:
+            with torch.no_grad():
+                outputs = [model(SECOND[0]), average(SECOND[0])]
+                losses = [F.cross_entropy(each, SECOND[1]).item() for each in outputs]
+            expected = pytest.approx([losses[0], (outputs[0].argmax(1) == SECOND[1]).float().mean().item()])
+    assert final() == expected
+
+
+def test_a_folds_samples_are_held_out_though_an_earlier_model_trained_on_them():
+    with watch():
+        for one, other in ((FIRST, SECOND), (SECOND, FIRST)):
+            last = fit(model := network(), one)
+            expected = score(model, other)
+    assert final() == expected and final("train_loss") == pytest.approx([last])
+
+
+def test_a_small_student_is_the_trained_model_and_its_teacher_is_not():
+    with watch():
+        fit(teacher := network(256))
+        last = fit(student := network(4))
+        expected = score(student, SECOND)
+        score(teacher, SECOND)
+    assert final() == expected and final("train_loss") == pytest.approx([last])
+
+
+@pytest.mark.parametrize("later", ["mask", "probe", "attack"])
+def test_a_later_small_optimisation_is_not_the_training(later):
+    with watch():
+        last = fit(model := network(64))
+        expected = score(model, SECOND)
+        holder, probe = nn.ParameterList([torch.ones(2000, 6)]), nn.Linear(3, 2)
+        optimizer = torch.optim.Adam((holder if later == "mask" else probe).parameters())
+        for _ in range(25):
+            scores = model(SECOND[0] * holder[0][:40])
+            F.cross_entropy(probe(scores.detach()) if later == "probe" else -scores, SECOND[1] % 2).backward()
+            if later != "attack":
+                optimizer.step()
+    assert final() == expected and final("train_loss") == pytest.approx([last])
+
+
+def test_the_masks_of_one_graph_are_sets_of_their_own():
+    x, y = FIRST[0], torch.randint(3, (64,))
+    with watch():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            F.cross_entropy(model(x)[:20], y[:20]).backward(), optimizer.step()
+        with torch.no_grad():
+            scores = model(x)
+            losses = [F.cross_entropy(scores[part], y[part]).item() for part in (slice(20, 45), slice(20))]
+    assert final("loss") == pytest.approx(losses[:1])
+
+
+def test_an_encoder_and_a_head_that_are_called_one_by_one():
+    with watch():
+        encoder, head = nn.Linear(6, 8), nn.Linear(8, 3)
+        optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], 0.1)
+        for _ in range(4):
+            F.cross_entropy(head(encoder(FIRST[0]).relu()), FIRST[1]).backward(), optimizer.step()
+        expected = score(lambda x: head(encoder(x).relu()), SECOND)
+        score(lambda x: head(encoder(x).relu()), FIRST)
+    assert final() == expected
+
+
+def with_a_second_term(scores, labels):
+    return F.cross_entropy(scores, labels, reduction="sum") + 0.5 * scores.square().sum()
+
+
+def by_hand(scores, labels):
+    return -scores.log_softmax(1).gather(1, labels[:, None]).mean()
+
+
+@pytest.mark.parametrize(("loss_of", "rows"), [(with_a_second_term, 16), (by_hand, 1)])
+def test_the_loss_is_what_the_scripts_own_function_returns(loss_of, rows):
+    with watch():
+        last = fit(model := network(), loss_of=loss_of)
+        with torch.no_grad():
+            batches = list(zip(SECOND[0].split(16), SECOND[1].split(16)))
+            total = sum(loss_of(model(x), y).item() * (len(x) if rows == 1 else 1) for x, y in batches)
+    assert final("loss", "train_loss") == pytest.approx([total / 40, last / rows])
+    assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize("is_penalty", [False, True])
+def test_one_term_of_a_loss_is_not_the_loss_but_a_penalty_on_the_weights_is_no_term(is_penalty):
+    with watch():
+        model = network()
+        fit(model, loss_of=lambda out, y: F.cross_entropy(out, y) + (model[0].weight if is_penalty else out).norm())
+        expected = score(model, SECOND)
+    assert final("loss" if is_penalty else "cross_entropy", "accuracy") == expected
+    assert ("loss" in record("run")["metrics"]) == is_penalty
+
+
+def test_the_loss_that_a_model_returns_needs_no_loss_function_of_pytorchs():
+    with watch():
+        model = Net(lambda self, x, y: {"loss": (self.fc(x)[:, 0] - y).abs().pow(1.5).mean()}, fc=nn.Linear(6, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            (model(*FIRST)["loss"] / 2).backward(), optimizer.step()
+        with torch.no_grad():
+            total = sum(model(x, y)["loss"].item() * len(x) for x, y in DataLoader(TensorDataset(*SECOND), 16))
+    assert final("loss") == pytest.approx([total / 40])
+
+
+def test_two_optimizers_of_one_loss_keep_the_accuracy_and_mixup_has_none():
+    with watch():
+        model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 2))
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in (model[0], model[2])]
+        fit(model, (FIRST[0], FIRST[1] % 2), optimizers=optimizers)
+        expected = score(model, (SECOND[0], SECOND[1] % 2))
+    assert final() == expected and final("train_accuracy") != [None]
+    with runner.watch("none", "mixed"):
+        fit(network(), loss_of=lambda scores, y: sum(F.cross_entropy(scores, each) for each in (y, y.flip(0))))
+    assert list(record("mixed")["metrics"]) == ["train_loss"]
+
+
+def test_under_lbfgs_the_training_loss_is_the_last_steps():
+    with watch():
+        model = network()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(FIRST[0]), FIRST[1])).backward()
+            return loss
+
+        losses = [optimizer.step(closure).item() for _ in range(4)]
+    assert final("train_loss") == losses[-1:]
+
+
+def test_epochs_are_the_passes_over_the_training_loader():
+    with watch():
+        fit(model := network(), after_epoch=lambda: score(model, SECOND))
+    assert list(runner.load_metrics("run").query("phase == 'train'").epoch) == [0] * 4 + [1] * 4 + [2] * 4
+
+
+@pytest.mark.slow
+def test_the_figures_are_over_all_ranks():
+    Path("train.py").write_text("""
+import json, torch, torch.distributed as dist, torch.nn.functional as F
+dist.init_process_group("gloo"); rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 2)); opt = torch.optim.SGD(model.parameters(), 0.5)
+torch.manual_seed(rank + 1)
+test_x, found, trained = torch.randn(100 + 100 * rank, 8), [], torch.zeros(())
+for epoch in range(2):
+    for x in torch.randn(10, 32, 8):
+        opt.zero_grad(); (loss := F.cross_entropy(model(x), (x[:, 0] > 0).long())).backward(); opt.step()
+        trained += loss.detach() / 40
+    with torch.no_grad():
+        scores, y = model(test_x), (test_x[:, rank] > 0).long()
+        sums = torch.stack([F.cross_entropy(scores, y, reduction="sum"), (scores.argmax(1) == y).sum()]) / 300
+    dist.all_reduce(sums); found.append(sums.tolist())
+dist.all_reduce(trained)
+if not rank:
+    print(json.dumps([found, trained.item()]))
+dist.destroy_process_group()
+""")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    result = python(*torchrun, "-m", "runner", "watch", "hydra.run.dir=run", "train.py")
+    found, trained = json.loads(result.out)
+    assert final("loss", "accuracy", "train_loss") == pytest.approx([*found[-1], trained], rel=1e-5)
+    curve = runner.load_metrics("run").query("phase == 'eval'")
+    assert list(curve.step) == [9, 19] and list(curve.accuracy) == pytest.approx([each[1] for each in found])
