@@ -239,8 +239,26 @@ def test_without_isolation_it_asks_and_keeps_copies(far, words):
     assert contents(far) == far_before and written_by(first, "model.pt").read_bytes() != before["model.pt"]
     # Nothing shows that it was the job which changed the child's file, so that is kept and not put back.
     assert result.err.count("child.txt changed during the job") == 1
-    (kept,) = (path for path in first.parent.glob("*/originals/**/*") if path.is_file())
-    assert kept.is_relative_to(first) and contents(".") | {"child.txt": kept.read_bytes()} == before
+    (kept,) = (path for path in Path().glob(".hookrunner-*/**/*") if path.is_file())
+    assert kept.parts[0] in result.err
+    kept.replace("child.txt")
+    assert contents(".") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shell", ["", AS_A_USER, NO_NAMESPACES], ids=["root", "user", "no isolation"])
+def test_a_job_may_empty_outputs(shell):
+    saves = "torch.save(model, 'model.pt'); shutil.rmtree('outputs'); os.mkdir('outputs'); torch.save(0, 'outputs/a')"
+    Path("train.py").write_text(SCRIPT.partition("mark, far")[0] + saves)
+    Path("outputs").mkdir()
+    mine = [Path("model.pt"), Path("outputs/a"), Path("outputs/b")]
+    for path in mine:
+        path.write_text("mine")
+    result = in_namespace(f'{shell} "$@"', "-m", "runner", "watch", "-m", "--yes", "hooks=none", "seed=1,2", "train.py")
+    assert result.status == 0, result
+    assert [path.read_text() for path in mine] == ["mine"] * 3 and not list(Path().glob(".hookrunner-*"))
+    for job in (LATEST / "0", LATEST / "1"):
+        assert record(job)["steps"] == 5 and written_by(job, "outputs/a").is_file()
 
 
 @pytest.mark.slow

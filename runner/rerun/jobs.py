@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from runner.errors import RunnerError, some, warn
 from runner.masking import masks
-from runner.rerun import handover, originals, supervisor, trackers
+from runner.rerun import handover, originals, overlay, supervisor, trackers
 from runner.rerun.supervisor import Order
 
 LOG = "output.log"
@@ -45,6 +45,10 @@ class JobRunner:
         self._online = online
         self.obstacle = self._try_isolation(home.absolute())  # why jobs are not isolated, or ''
 
+    def inside(self, folder: Path) -> Path:
+        """The path by which a job reaches its folder, even after it has removed or renamed `outputs`."""
+        return folder if self.obstacle else overlay.OWN
+
     def run(
         self,
         command: Sequence[str],
@@ -58,10 +62,14 @@ class JobRunner:
         folder.mkdir(parents=True, exist_ok=True)
         env = os.environ if env is None else env
         order = dataclasses.replace(self._order, command=list(command), folder=str(folder), pass_fds=list(pass_fds))
+        if self.obstacle:
+            near = order.cwd if os.access(order.cwd, os.W_OK) else os.path.realpath(tempfile.gettempdir())
+            order = dataclasses.replace(order, store=tempfile.mkdtemp(prefix=".hookrunner-", dir=near))
         try:
             ended = _supervised(order, env if self._online else trackers.turned_off(env, folder), capture)
         finally:
-            self._point_to_originals(folder)
+            if order.store:
+                self._point_to_originals(Path(order.store))
         if ended.out or ended.err:
             texts = (masks.message(text[-_LOGGED_CHARACTERS:]) for text in (ended.out, ended.err))
             with contextlib.suppress(OSError):  # a full disk has failed the job already
@@ -83,11 +91,11 @@ class JobRunner:
                     return ""
         return ended.err.strip().rpartition("\n")[2] or f"a test of it ended with status {ended.status}"
 
-    def _point_to_originals(self, folder: Path) -> None:
-        if changed := originals.left_in(folder):
+    def _point_to_originals(self, store: Path) -> None:
+        if changed := originals.left_in(store):
             warn(
                 f"{some(changed)} changed during the job, perhaps by a program that the script started. "
-                f"For what was there before, see {folder / originals.FOLDER}."
+                f"For what was there before, see {store / originals.FOLDER}."
             )
             self.written[:] = [path for path in self.written if path not in changed]  # no longer the user's own
 

@@ -1,5 +1,6 @@
 """Where a job cannot be isolated: keep a copy of each file before it is written, and put it back afterwards.
 
+The copies lie in a `store` outside `outputs`, which the job may empty.
 Only what the job has claimed is put back. Any other change may be the work of the user, or of another program.
 """
 
@@ -13,68 +14,69 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# In the job's folder, with each file under its absolute path: the user's versions, and the job's.
+# With each file under its absolute path: the user's versions in the store, and the job's in its folder.
 FOLDER, FILES = "originals", "script-files"
 ISOLATED = "HOOKRUNNER_ISOLATED"  # set in a job that needs none of this
-VARIABLE = "HOOKRUNNER_JOB_FOLDER"  # set in any other
+JOB, STORE = "HOOKRUNNER_JOB_FOLDER", "HOOKRUNNER_JOB_STORE"  # set in any other
 _CLAIMS = "claims.jsonl"
 
 
 @contextlib.contextmanager
-def kept(job: Path, known: Iterable[str]) -> Iterator[None]:
+def kept(job: Path, store: Path, known: Iterable[str]) -> Iterator[None]:
     """Around the job, which is `known` to write some files."""
-    copied = {path for path in map(Path, known) if _keep(job, path)}
-    (job / _CLAIMS).touch()
+    copied = {path for path in map(Path, known) if _keep(store, path)}
+    (store / _CLAIMS).touch()
     yield
-    lines = (job / _CLAIMS).read_text().split("\n")[:-1]  # A kill may have cut the last.
+    lines = (store / _CLAIMS).read_text().split("\n")[:-1]  # A kill may have cut the last.
     claimed: dict[Path, bool] = {}
     for name, existed in map(json.loads, lines):
         claimed.setdefault(Path(name), existed)  # A forked process may claim again what the job itself has made.
     for path, existed in reversed(claimed.items()):  # so that a new folder is empty by its turn
-        original = _under(job / FOLDER, path)
+        original = _under(store / FOLDER, path)
         if not (existed or path in copied or original.is_dir()):
             original.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # The original then stays, and the user is told.
             _put_back(path, original, _under(job / FILES, path))
     for path in copied - set(claimed):
-        if path.is_file() and filecmp.cmp(path, copy := _under(job / FOLDER, path)):
+        if path.is_file() and filecmp.cmp(path, copy := _under(store / FOLDER, path)):
             copy.unlink()
-    for folder, _, _ in os.walk(job / FOLDER, topdown=False):
+    (store / _CLAIMS).unlink()
+    for folder, _, _ in os.walk(store, topdown=False):
         with contextlib.suppress(OSError):
             os.rmdir(folder)
-    (job / _CLAIMS).unlink()
 
 
-def left_in(job: Path) -> list[str]:
+def left_in(store: Path) -> list[str]:
     """The user's files that have changed, and that were not put back."""
-    return sorted(f"/{path.relative_to(job / FOLDER)}" for path in (job / FOLDER).rglob("*") if not path.is_dir())
+    return sorted(f"/{path.relative_to(store / FOLDER)}" for path in (store / FOLDER).rglob("*") if not path.is_dir())
 
 
 class Claims:
     """Inside the job."""
 
-    def __init__(self, job: Path) -> None:
-        self._job, self._lock = job, threading.RLock()
+    def __init__(self, job: Path, store: Path) -> None:
+        self._job, self._store, self._lock = job, store, threading.RLock()
         self._paths: set[Path] = set()
 
     def add(self, path: Path) -> None:
         """Just before the job writes, makes or removes `path`."""
-        if path.is_relative_to(self._job) or (path.exists() and not (path.is_file() or path.is_symlink())):
+        is_ours = path.is_relative_to(self._job) or path.is_relative_to(self._store)
+        if is_ours or (path.exists() and not (path.is_file() or path.is_symlink())):
             return
         with self._lock:
             if path not in self._paths:
                 existed = os.path.lexists(path)
-                _keep(self._job, path)  # If this fails, so does the write.
+                _keep(self._store, path)  # If this fails, so does the write.
                 self._paths.add(path)
-                with (self._job / _CLAIMS).open("a") as claims:
+                with (self._store / _CLAIMS).open("a") as claims:
                     claims.write(json.dumps([str(path), existed]) + "\n")
 
 
-def _keep(job: Path, path: Path) -> bool:
-    copy = _under(job / FOLDER, path)
+def _keep(store: Path, path: Path) -> bool:
+    copy = _under(store / FOLDER, path)
     if os.path.lexists(copy) or not (path.is_symlink() or path.is_file()):
         return False
-    _copy(path, whole := job / f".partial-{uuid.uuid4().hex}")  # Half a copy must never pass for the original.
+    _copy(path, whole := store / f".partial-{uuid.uuid4().hex}")  # Half a copy must never pass for the original.
     copy.parent.mkdir(parents=True, exist_ok=True)
     whole.replace(copy)
     return True

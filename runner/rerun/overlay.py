@@ -17,6 +17,8 @@ from pathlib import Path
 
 from runner.rerun import linux, scan
 
+# Where the job finds its own folder. A mount in `outputs` would stop a script that empties that.
+OWN = Path("/.hookrunner-job")
 _AS_THEY_ARE = (Path("/dev"), Path("/proc"), Path("/sys"))  # with the GPUs' devices
 _SHARED_MEMORY = Path("/dev/shm")
 # Files that no overlay can copy when they are written are copied beforehand: up to this many bytes in each folder.
@@ -59,6 +61,12 @@ class View:
         if not linux.may_mount():
             for path in sorted({*wanted, *itertools.islice(scan.below([cwd, *map(Path, named)]), _MOST_ENTRIES)}):
                 self._take_over(path)
+        self._place(OWN).mkdir(exist_ok=True)
+        for parent in own.parents[::-1]:
+            self._make_folder(parent)
+        if not self._place(own).exists():
+            self._place(own).symlink_to(OWN)
+            self._note(own)
 
     def enter(self) -> None:
         """In the job's process, just before it becomes the command."""
@@ -88,9 +96,10 @@ class View:
             with contextlib.suppress(OSError):
                 if path.is_socket():
                     linux.bind(path, _under(root, path.resolve()))
-        linux.bind(self._own, _under(root, self._own))
-        for path in filter(None, (self._disk, self._memory)):
-            linux.cover(_under(root, path))
+        for own in [OWN] if _under(root, self._own).is_symlink() else [OWN, self._own]:
+            linux.bind(self._own, _under(root, own))
+            for path in filter(None, (self._disk, self._memory)):
+                linux.cover(_under(root, own / path.name if path.parent == self._own else path))
         linux.become_root(root)
         os.chdir(self._cwd)
 

@@ -29,6 +29,7 @@ class Order:
     pass_fds: list[int] = dataclasses.field(default_factory=list)
     is_isolated: bool = False
     scratch: str | None = None  # where writes are gathered, if not in the job's folder
+    store: str = ""  # without isolation: where the user's files are kept meanwhile
 
 
 def main() -> None:
@@ -49,8 +50,8 @@ def main() -> None:
                 status = _run(order, {originals.ISOLATED: "1"}, lambda: _enter(view), must_stop)
                 view.collect(folder / originals.FILES)
         else:
-            with originals.kept(folder, order.written):
-                status = _run(order, {originals.VARIABLE: order.folder}, None, must_stop)
+            with originals.kept(folder, Path(order.store), order.written):
+                status = _run(order, {originals.JOB: order.folder, originals.STORE: order.store}, None, must_stop)
     except OSError as error:
         print(error, file=sys.stderr)
         status = CANNOT_START

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -51,8 +51,9 @@ def job_runner(watched: Script, earlier: Sequence[Run], home: Path, online: bool
 def rerun(runner: JobRunner, plan: Plan, env: Mapping[str, str] | None = None, capture: bool = False) -> Ended:
     """As a job, whose folder is the plan's."""
     masks.masked(asdict(plan))  # so that its log repeats no secret
-    with _command_for(plan) as (command, fds):
-        return runner.run(command, Path(plan.folder), env, capture, fds)
+    folder = Path(plan.folder)
+    with _command_for(replace(plan, folder=str(runner.inside(folder)))) as (command, fds):
+        return runner.run(command, folder, env, capture, fds)
 
 
 @contextlib.contextmanager

@@ -32,8 +32,8 @@ def prepare() -> None:
     if os.environ.get(originals.ISOLATED):
         for name in ("rename", "replace"):
             setattr(os, name, _across_overlays(getattr(os, name)))
-    elif folder := os.environ.get(originals.VARIABLE):
-        guard = _Guard(originals.Claims(Path(folder)))
+    elif folder := os.environ.get(originals.JOB):
+        guard = _Guard(originals.Claims(Path(folder), Path(os.environ[originals.STORE])))
         sys.addaudithook(guard.hear)
         for writer in _NATIVE_WRITERS:
             after_import(writer[0], functools.partial(guard.wrap, *writer))
