@@ -49,6 +49,13 @@ def no_known_secrets(monkeypatch):
         f"-t hf_{S}{S}",
         f"--anything=sk-proj-{S}{S}",
         f"--name {S} --password {S}",
+        *(f"--opts {name} {S}" for name in ("HUB.TOKEN", "api_key")),
+        *(f"{name}={S}" for name in ("--secretkey", "--n8n-api-key", "tokens.hf", "api_keys.x", "passwords.db")),
+        *(f"{name} {S}{S}" for name in ("--pat", "--keys", "--data-token", "--acme-pass", "--token-read")),
+        *(f"--repo https://{S}{rest}@host/a.git" for rest in ("", ":", ":x-oauth-basic")),
+        f"--mail smtp://me@work.org:{S}@host",
+        f"--db me:{S}@host:5432/db",
+        f"'a.api_key=${{oc.env:MY_KEY,{S}}}'",
     ],
 )
 def test_an_argument_is_masked_and_comes_back(line, monkeypatch):
@@ -69,6 +76,8 @@ def test_an_argument_is_masked_and_comes_back(line, monkeypatch):
         "'pad_token=<pad>' --eos-token '</s>' --mask_token '[MASK]' --pad_token_id 50256 --placeholder_token sks",
         "--sort-key createdAt key_dim=64 --key label --label_key=Class1 --monitor-key val/loss --key=layer1.0.weight",
         "--use_auth_token True token=false --token --lr 0.1 --no-password data.csv --token-file my.tok --token 5",
+        "--freeze vit.dist_token vit.pos_embed --task_key sst2 --model-key resnet50 --token char hooks.tokens.kind=output",
+        "--no-decay cls_token dist_token pos_embed --data train.csv out2",
         "--user_key user_id --secret_bits 100 --hf_key_prefix model.",
         "--keyword Cats2 --monkey Bonobo7 --passes 3 --forward-pass fused-v2 --bypass Layer3 --author Ada1815",
         "--data https://host:8080/a@b?page=2 git@host:a/b.git ssh://git@host/a --model hf_bert_base --lib sk-learn",
@@ -124,6 +133,16 @@ def test_a_config_keeps_its_shape_and_types(monkeypatch):
         'wandb.login(key="{}")',
         'data = read("https://me:{}@host/a.csv")',
         'model = Net(secret="{}',
+        'data = read("https://host/a.csv?api_key={}&page=1")',
+        'connect("host=db password={}")',
+        'os.system("fetch --token {}")',
+        "loss.backward()  # token: {}",
+        'token = os.getenv("HF_TOKEN") or "{}"',
+        'login("{}", add_to_git_credential=True)',
+        'ftp.login("me", "{}")',
+        'set_api_key("{}")',
+        'Net(api_keys=["{}"])',
+        'Net(password=SecretStr("{}"))',
     ],
 )
 def test_only_the_literal_leaves_a_line_of_code(line):
@@ -141,11 +160,17 @@ def test_only_the_literal_leaves_a_line_of_code(line):
         'tokenizer.pad_token = "[PAD]"; out = [batch[k] for k in ("token", "label")]',
         'get(f"https://{user}:{password}@host?token={token}", headers={"Authorization": f"Bearer {token}"})',
         'key = f"layer-{number}"; TAG_KEY = "__float__"',
+        'print("token:", token, f"key={key}"); keys = ["q_proj", "Conv2d"]  # the token of each key',
         'path = hf_hub_download(repo, token=f"{token}")',
     ],
 )
 def test_other_code_stays(line):
     assert masks.code(line) == line
+
+
+@pytest.mark.parametrize("text", ["Incorrect API key provided: {}.", "invalid token '{}'", "wandb login {}"])
+def test_an_unknown_secret_is_masked_in_a_message(text):
+    assert masks.message(text.format(S + S)) == text.format("***secret:token***")
 
 
 def test_a_known_secret_is_masked_in_any_message():

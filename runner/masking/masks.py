@@ -20,7 +20,8 @@ from runner.masking import names, search
 # The label is a name of ours, or $NAME for the value of an environment variable. A # marks a config's integer.
 _MASK = re.compile(r"\*\*\*secret:(\$?\w+)(#?)\*\*\*")
 _PREFIX = "HOOKRUNNER_SECRET_"
-_OPTION = re.compile(r"--?[A-Za-z][\w.-]*|\w+\.[\w.]+_\w+")  # or a key in a list of keys and values
+_OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
+_KEY = re.compile(r"\w+[._][\w.]+")  # among arguments, as in `--opts lr 0.1 hub.token X`
 _MESSAGES = ("error", "notes", "reason")  # keys whose text is prose
 _SHORTEST = 4  # a shorter secret is masked only under its name
 _LONG = 8  # from here on, not even a word or a number turns up by chance
@@ -78,7 +79,8 @@ def _masked(data: Any, name: str) -> Any:
     if isinstance(data, Mapping):
         return {key: _masked(item, f"{name}.{key}") for key, item in data.items()}
     if isinstance(data, list | tuple):
-        return [_masked(item, option or name) for item, option in zip(data, _options(data))]
+        options = _options(data, has_keys=name.rpartition(".")[2] in ("", "args"))
+        return [_masked(item, option or name) for item, option in zip(data, options)]
     if type(data) is int and names.holds_secret(name, str(data)):
         return f"***secret:{_label(str(data), name)}#***"
     if not isinstance(data, str):
@@ -89,13 +91,17 @@ def _masked(data: Any, name: str) -> Any:
     return _replaced(data, search.in_message if is_prose else search.in_argument, is_prose)
 
 
-def _options(words: Iterable[object]) -> Iterable[str]:
-    """For each word, the option or dotted key whose value it is. An option in the plural takes all up to the next."""
+def _options(words: Iterable[object], has_keys: bool) -> Iterable[str]:
+    """For each word, the option or key whose value it is. An option in the plural takes all up to the next."""
     option = ""
     for word in map(str, words):
         is_option = word.startswith("--") or (word.startswith("-") and names.is_ordinary(word[1:]))
-        yield "" if is_option else option
-        if _OPTION.fullmatch(word) and (is_option or not names.holds_secret(option, word)):
+        # As in `--freeze vit.dist_token vit.pos_embed`, where both are names.
+        is_listed = not option.startswith("-") and names.is_ordinary(word) and ("." in word or "." not in option)
+        yield "" if is_option or is_listed else option
+        if (_OPTION.fullmatch(word) or (has_keys and _KEY.fullmatch(word))) and (
+            is_option or not names.holds_secret(option, word)
+        ):
             option = word
         elif is_option or not option.endswith("s"):
             option = ""
