@@ -93,6 +93,15 @@ def test_sets_that_nothing_tells_apart_are_left_out():
     assert final() == [None, None] and len(record("run")["metrics"]) == 6
 
 
+def test_short_lived_loaders_are_not_taken_for_one():
+    """Python gives the next one the address of the last."""
+    with watch():
+        model, found = network(), []
+        fit(model, epochs=20, after_epoch=lambda: found.append([score(model, it) for it in (SECOND, FIRST)]))
+    curve = runner.load_metrics("run").query("phase == 'eval'")
+    assert curve[["loss", "accuracy"]].values.tolist() == [held_out for held_out, _ in found]
+
+
 def test_sets_that_one_pass_pools_are_left_out():
     with watch():
         fit(model := network())

@@ -39,6 +39,7 @@ class Gradients:
         self._rows: dict[WatchedParameter, range] = {}  # of the taps before the first that changes the gradient
         self._changed: dict[WatchedParameter, range] = {}  # of the others
         self._norms: list[tuple[set[WatchedParameter], list[NormPart]]] = []
+        self._all_read: Optimizer | None = None  # nothing of it is left to read or to change, as is usual
         self._in_total: set[WatchedParameter] = set()  # of this step's `grad_norm`
         self._before_pass: dict[WatchedParameter, Fingerprint | None] = {}
         self._scales: dict[WatchedParameter, Scale] = {}  # that the last pass to reach it has put on its gradient
@@ -72,15 +73,21 @@ class Gradients:
         withdrawn = self.withdraw(reached)
         if self._recorder.boundary.is_guest and reached and not self.is_repeat:
             only = {id(each.get()) for each in reached | withdrawn}
-            for optimizer in self._optimizers if self._due.are_all_held() else (*self._optimizers, None):
-                if optimizer is None or not only.isdisjoint(map(id, parameters_of(optimizer))):
+            for optimizer in self._optimizers:
+                held = set(map(id, parameters_of(optimizer)))
+                if not only.isdisjoint(held):
                     self._read(optimizer, only, are_final=False)
+                if only >= held and not self._layout.changed_kinds:
+                    self._all_read = optimizer
+            if not self._due.are_all_held():
+                self._read(None, only, are_final=False)
 
     def read(self, optimizer: Optimizer | None, only: set[int] | None = None) -> None:
         """They are final. Those of one optimizer; with None, those that no optimizer holds."""
         if self.are_due:
             self.were_asked_for = True
-            self._read(optimizer, only, are_final=True)
+            if optimizer is None or optimizer is not self._all_read:
+                self._read(optimizer, only, are_final=True)
 
     def read_all(self, optimizers: list[Optimizer | None], afresh: bool) -> None:
         """`afresh`: the loop itself says that they are ready, and may have averaged them since the pass."""
@@ -111,6 +118,9 @@ class Gradients:
 
     def withdraw(self, gone: set[WatchedParameter]) -> set[WatchedParameter]:
         """Returns the others whose reading went with theirs."""
+        self._all_read = None
+        if not (self._rows or self._norms):
+            return set()
         step, others = self._recorder.step, set()
         rows: list[int] = []
         for each in gone & self._rows.keys():
@@ -128,6 +138,7 @@ class Gradients:
 
     def settle(self, optimizer: Optimizer | None) -> None:
         """Their rows stay, and the next update gets new ones."""
+        self._all_read = None
         if not (self._rows or self._norms):
             return
         settled, heads = self._provisional(optimizer), self._recorder.step.heads
@@ -189,8 +200,6 @@ class Gradients:
         if not due & self._layout.bits_by_kind["param_grad"]:
             return
         when, chosen = When(recorder.clock.step_phase), self._due.of("param_grad", optimizer)
-        if chosen.group and self._rows.keys() >= set(chosen.watched):
-            return
         with recorder.together():
             factors = set(map(factor_of, chosen.watched)) if self._scales or usual_scale else {None}
             if len(factors) == 1 and self._read_as_group(chosen, only, when, factors.pop()):

@@ -26,7 +26,7 @@ class Call:
     model: "weakref.ref[nn.Module] | None"
     first_node: int  # Its graph lies between two numbers. This one is -1 if it has none.
     looks_like_training: bool
-    data_set: int  # the id of the one that a loader last began on
+    loader: int  # the number of the one that began last
     inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # until `rows` is known
     slots: list[str] = dataclasses.field(default_factory=list)
     shape: tuple[int, ...] = ()  # of the first input

@@ -4,6 +4,7 @@ import bisect
 import collections
 import dataclasses
 import functools
+import itertools
 import operator
 import sys
 import weakref
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.evidence.notebook import is_plain
 from runner.hooks.events import LossCall, Observer
@@ -59,13 +61,14 @@ class Calls(Observer):
         self._recent: collections.deque[Call] = collections.deque()
         self._undecided: list[Call] = []  # those with a graph
         self._latest: Call | None = None  # while it runs
-        self._data_set = 0
+        self._loader = 0
+        self._loaders, self._next_loader = WeakIdKeyDictionary(), itertools.count(1)
         self._returns = Returns(session.boundary)
         self._tries: collections.Counter[Source | None] = collections.Counter()
         session.patches.callback(self._returns.stop)
 
     def loader_starting(self, loader: DataLoader[Any]) -> None:
-        self._data_set = id(loader.dataset)
+        self._loader = self._loaders.setdefault(loader, next(self._next_loader))  # An id would be used again.
 
     def forward_began(self, module: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self._returns.stop()
@@ -162,7 +165,7 @@ class Calls(Observer):
     def _add(self, model: nn.Module | None, looks_like_training: bool) -> Call:
         self._let_go(keep=RECENT_CALLS - 1)
         reference = None if model is None else weakref.ref(model)
-        call = Call(reference, private.next_node_number(), looks_like_training, self._data_set)
+        call = Call(reference, private.next_node_number(), looks_like_training, self._loader)
         self._recent.append(call)
         if torch.is_grad_enabled():
             self._undecided.append(call)

@@ -37,7 +37,7 @@ class Witness(NamedTuple):
 class _Key(NamedTuple):
     model: "weakref.ref[nn.Module]"
     place: Place
-    data_set: int
+    loader: int
     version: int  # of the weights, which a script may load one after the other
     pick: int  # One output may be scored on several of its parts, as on a graph's masks.
 
@@ -67,7 +67,7 @@ class Evaluating:
         picks = [each for each in call.scored if each.targets is not None and not each.term.turn]
         groups = [[each] for each in picks] if len(picks) > 1 and _are_alike(picks) else [call.scored]
         for pick, group in enumerate(groups):
-            key = _Key(call.model, group[0].place or call.place, call.data_set, call.weights[0], pick)
+            key = _Key(call.model, group[0].place or call.place, call.loader, call.weights[0], pick)
             if key not in self._sums and len(self._sums) > MOST_EVALUATIONS:
                 return
             sums = self._sums.setdefault(key, _Sums(call.weights[1]))

@@ -14,9 +14,9 @@ from torch import Tensor
 
 _BITS = 22  # of a place in the table, which takes 4 MB
 MOST_ADDED = 2**20  # samples; then a fifth of the flags are set, and more would blur the answer
-MOST_COLUMNS = 512  # values of a sample that count
+MOST_COLUMNS = 256  # values of a sample that count
 MOST_ROWS = 2**16  # of one batch
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = 1024
 _RECENT_BATCHES = 16
 _ODD = 0x2545F4914F6CDD1D
 
@@ -30,19 +30,17 @@ class Prints(NamedTuple):
 
 def of_rows(inputs: list[Tensor]) -> Tensor:
     """The inputs are of one length, and on one device."""
-    total: Tensor | int = 0
-    for tensor in inputs:
-        some = tensor.detach()[(slice(MOST_ROWS), *_thinning(tensor.shape[1:]))]
-        parts = [_of_some(each) for each in some.split(_ROWS_AT_ONCE)]
-        total = total * _ODD + (parts[0] if len(parts) == 1 else torch.cat(parts))
-    assert isinstance(total, Tensor)
-    return total
+    return functools.reduce(lambda total, more: total * _ODD + more, map(_of_one, inputs))
+
+
+def _of_one(tensor: Tensor) -> Tensor:
+    some = tensor.detach()[(slice(MOST_ROWS), *_thinning(tensor.shape[1:]))]
+    return _of_some(some) if len(some) <= _ROWS_AT_ONCE else torch.cat([*map(_of_some, some.split(_ROWS_AT_ONCE))])
 
 
 def _of_some(rows: Tensor) -> Tensor:
-    bits = rows.float().contiguous().view(torch.int32) if rows.is_floating_point() else rows
-    bits = bits.reshape(len(rows), -1)
-    return (bits * _weights(bits.device)[: bits.shape[1]]).sum(1)
+    bits = (rows.float().view(torch.int32) if rows.is_floating_point() else rows).reshape(len(rows), -1)
+    return (bits * _weights(bits.shape[1], bits.device)).sum(1)
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,9 +53,9 @@ def _thinning(shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 @functools.cache
-def _weights(device: torch.device) -> Tensor:
+def _weights(count: int, device: torch.device) -> Tensor:
     own = random.Random(0)
-    return torch.tensor([own.getrandbits(63) | 1 for _ in range(MOST_COLUMNS)], device=device)
+    return torch.tensor([own.getrandbits(63) | 1 for _ in range(count)], device=device)
 
 
 class Seen:
@@ -80,21 +78,21 @@ class Seen:
                 self._table = torch.zeros(2**_BITS, dtype=torch.bool, device=parts[0].device)
         self._has_targets |= prints.targets is not None
         self._added += len(parts[0])
-        if (flags := self.flags(prints)) is not None:
-            self._recent.append(flags)
-        for part in parts:
-            self._table.index_fill_(0, self._places(part), True)
+        places = list(map(self._places, parts))
+        self._recent.append(functools.reduce(torch.logical_and, map(self._table.take, places)))
+        for each in places:
+            self._table.index_fill_(0, each, True)
 
     def flags(self, prints: Prints) -> Tensor | None:
         """Whether each sample has been seen. None if nothing tells."""
         parts = [each for each in (prints.rows, prints.targets if self._has_targets else None) if each is not None]
         if self._table is None or not parts:
             return None
-        return functools.reduce(torch.logical_and, [self._table[self._places(part)] for part in parts])
+        return functools.reduce(torch.logical_and, map(self._table.take, map(self._places, parts)))
 
     def chance(self) -> float:
         """That a new sample finds its flag set. This waits for the device, as does `recurrence`."""
-        return 0.0 if self._table is None else int(self._table.count_nonzero()) / 2**_BITS
+        return 0.0 if self._table is None else int(self._table[: 2**16].count_nonzero()) / 2**16
 
     def recurrence(self) -> float:
         """The share of the latest training samples that had been seen before. Augmentation keeps it near zero."""
@@ -103,5 +101,5 @@ class Seen:
     def _places(self, prints: Tensor) -> Tensor:
         """By the highest bits, which depend on all bits of the values."""
         assert self._table is not None
-        places: Tensor = (prints >> (64 - _BITS)) + 2 ** (_BITS - 1)
+        places: Tensor = prints >> (64 - _BITS)  # A negative one counts from the end.
         return places.to(self._table.device, non_blocking=prints.is_cpu)
