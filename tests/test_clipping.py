@@ -1,5 +1,7 @@
 """A gradient's row is what `backward` has made, before any clipping. A scale is divided out only if it has one."""
 
+import copy
+
 import pytest
 import torch
 from support import record
@@ -125,3 +127,84 @@ def test_a_scale_is_divided_out_of_what_was_scaled_and_nothing_else(second_scale
     rows = runner.load(session).groupby(["target", "kind"]).norm.apply(list)
     assert rows.tolist() == [[1.5] * 2, [3] * 2, [3.5] * 2, [17.5] * 2]
     assert list(runner.load_metrics(session).loss) == [20.5] * 2 and not record("run")["notes"]
+
+
+def in_two_halves(model, x, scaler):
+    hidden = model[0](x)
+    cut = hidden.detach().requires_grad_()
+    scaler.scale(model[1](cut).square().mean()).backward()
+    hidden.backward(cut.grad)
+
+
+def by_the_first_gradient(model, x, scaler):
+    model(x).square().mean().backward(scaler.scale(torch.ones(())))
+
+
+def by_a_number(model, x, scaler):
+    scaler.scale(torch.ones(()))
+    (model(x).square().mean() * scaler.get_scale()).backward()
+
+
+def assigned(model, x, scaler):
+    gradients = torch.autograd.grad(scaler.scale(model(x).square().mean()), list(model.parameters()))
+    for each, gradient in zip(model.parameters(), gradients):
+        each.grad = gradient
+
+
+def plain_figures(model, x):
+    """The loss, and the norms of the gradients of the first layer's output, of its weight, and of all weights."""
+    hidden = model[0](x)
+    loss = model[1](hidden).square().mean()
+    of_hidden, *of_weights = torch.autograd.grad(loss, [hidden, *model.parameters()])
+    total = torch.cat([each.flatten() for each in of_weights]).norm()
+    return [each.item() for each in (loss, of_hidden.norm(), of_weights[0].norm(), total)]
+
+
+@pytest.mark.parametrize("backward", [in_two_halves, by_the_first_gradient, by_a_number, assigned])
+@pytest.mark.parametrize(("clipping", "fused"), [("norm", False), ("data", False), (None, False), (None, True)])
+def test_a_scale_that_the_graph_does_not_show(backward, clipping, fused):
+    model, true = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1)), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+    scaler, twin = torch.amp.GradScaler("cpu", growth_interval=1), copy.deepcopy(model)
+    specs = [{"target": "0", "kind": "grad_output"}, {"target": "0", "kind": "param_grad", "slot": "weight"}, SPECS[1]]
+    with watched(model, *specs, step=False) as seen:
+        for x in X[:, 0]:
+            twin.load_state_dict(model.state_dict())
+            true.append(plain_figures(twin, x))
+            backward(model, x, scaler)
+            if clipping:
+                scaler.unscale_(optimizer), CLIPPINGS[clipping](model)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), seen.session.step()
+    losses, of_hidden, of_weight, totals = map(list, zip(*true))
+    metrics = runner.load_metrics(seen.path)
+    assert list(seen.rows(kind="param_grad").norm) == pytest.approx(of_weight, rel=1e-5)
+    assert list(metrics.grad_norm) == pytest.approx(totals, rel=1e-5)
+    if backward in (in_two_halves, assigned):
+        assert list(seen.rows(kind="grad_output").norm) == pytest.approx(of_hidden, rel=1e-5)
+        assert not seen.reasons()
+    else:
+        assert seen.rows(kind="grad_output").empty and "loss" not in metrics and "factor" in seen.reasons()
+    if backward is in_two_halves:
+        assert list(metrics.loss) == pytest.approx(losses)
+
+
+def test_a_tensor_that_was_saved_before_its_scale_was_known_is_left_out():
+    model = nn.Sequential(linear([1], [2]), linear([1, 1]))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu")
+    with watched(model, save("0", ["grad_output", "param_grad"]), optimizer=optimizer, step=False) as seen:
+        for _ in range(2):
+            in_two_halves(model, torch.ones(1), scaler)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), seen.session.step()
+    assert list(seen.trace.step) == [1, 1] and seen.values() == [[6, 6], [[6], [6]]]
+    assert "factor" in seen.reasons()
+
+
+def test_a_loop_may_stop_using_its_scaler():
+    model = linear([1])
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu")
+    with watched(model, *SPECS, optimizer=optimizer) as seen:
+        scaler.scale(model(torch.tensor([2.0]))).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), seen.session.step()
+        model(torch.tensor([3.0])).backward()
+        optimizer.step()
+    assert list(seen.trace.norm) == [2, 3]

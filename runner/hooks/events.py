@@ -49,6 +49,9 @@ class Observer:
     def backward_ended(self) -> None:
         pass
 
+    def scale_in_doubt(self) -> None:
+        """A loss of this step may or may not have carried a GradScaler's factor."""
+
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         """`zero_grad` has been called. The gradients are still there."""
 

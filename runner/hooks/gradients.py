@@ -7,7 +7,6 @@ Specs that change a gradient run only when it is final: at `grads_ready`, at PyT
 
 import itertools
 import operator
-import weakref
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from runner.hooks.due import Chosen, DueParameters, parameters_of, run_taps
-from runner.hooks.scaling import Scale, scale_of
+from runner.hooks.scaling import Scale, divide_late, scale_of
 from runner.hooks.users_hooks import UsersHooks
 from runner.record import notes
 from runner.record.layout import Layout, WatchedParameter
@@ -43,7 +42,6 @@ class Gradients:
         self._in_total: set[WatchedParameter] = set()  # of this step's `grad_norm`
         self._before_pass: dict[WatchedParameter, Fingerprint | None] = {}
         self._scales: dict[WatchedParameter, Scale] = {}  # that the last pass to reach it has put on its gradient
-        self._scalers: weakref.WeakKeyDictionary[Optimizer, GradScaler] = weakref.WeakKeyDictionary()
 
     @property
     def are_due(self) -> bool:
@@ -98,11 +96,24 @@ class Gradients:
         for optimizer in optimizers:
             self.read(optimizer)
 
-    def scaler_steps(self, scaler: GradScaler, optimizer: Optimizer) -> None:
-        """It will divide them, so they carry its scale, however it came there."""
-        if optimizer not in self._scalers and scaler.is_enabled():
-            self._scalers[optimizer] = scaler
-            self.withdraw(self._provisional(optimizer) - self._scales.keys() - self._changed.keys())
+    def dividing(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        """The scaler is about to divide them, so they carry its scale, however it came there."""
+        if not self.are_due or len(self._scales) == len(self._layout.parameters):
+            return
+        held = {id(each) for each in parameters_of(optimizer) if each.grad is not None}
+        late = {
+            each for each in self._layout.parameters.values() if each not in self._scales and id(each.get()) in held
+        }
+        if not late or not (scale := scale_of(scaler)):
+            return
+        self._scales |= dict.fromkeys(late, scale)
+        rows = [row for each in late for row in (*self._rows.get(each, ()), *self._changed.get(each, ()))]
+        divide_late(self._recorder, rows, scale.factor)
+        for members, parts in self._norms:
+            if not members.isdisjoint(late):
+                self._recorder.step.divide_norm(parts, scale.factor)
+        if self._recorder.boundary.is_guest:  # Those that the loop has assigned are clipped next, if at all.
+            self._read(optimizer, held, are_final=False)
 
     def cleared(self, parameters: Iterable[Tensor]) -> None:
         """Before an optimizer has used them. A loop with no optimizer may have."""
@@ -180,11 +191,9 @@ class Gradients:
 
     def _read(self, optimizer: Optimizer | None, only: set[int] | None, are_final: bool) -> None:
         recorder, due = self._recorder, self._due.bits()
-        stepped_by = self._scalers.get(optimizer) if optimizer else None
-        usual_scale = scale_of(stepped_by) if stepped_by and not self._scales else None
 
         def factor_of(watched: WatchedParameter) -> Tensor | None:
-            scale = self._scales.get(watched, usual_scale)
+            scale = self._scales.get(watched)
             is_unscaled = scale and are_final and optimizer and not private.still_scaled(scale.scaler, optimizer)
             return None if scale is None or is_unscaled else scale.factor
 
@@ -201,7 +210,7 @@ class Gradients:
             return
         when, chosen = When(recorder.clock.step_phase), self._due.of("param_grad", optimizer)
         with recorder.together():
-            factors = set(map(factor_of, chosen.watched)) if self._scales or usual_scale else {None}
+            factors = set(map(factor_of, chosen.watched)) if self._scales else {None}
             if len(factors) == 1 and self._read_as_group(chosen, only, when, factors.pop()):
                 return
             for watched, parameter, taps in chosen.due:
@@ -257,7 +266,7 @@ class Gradients:
             return False
         self._rows.update(zip(chosen.watched, map(range, itertools.count(first), itertools.count(first + 1))))
         if factor is not None:
-            step.divide(first, factor)
+            step.divide(range(first, len(step)), factor)
         return True
 
     def _add_to_total(self, found: list[tuple[WatchedParameter, Tensor]], factor: Tensor | None) -> None:

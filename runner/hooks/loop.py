@@ -23,7 +23,7 @@ from runner.hooks.forward import ForwardHooks
 from runner.hooks.graph import Graph
 from runner.hooks.parameters import ParameterHooks
 from runner.hooks.per_sample.collect import SampleGradients
-from runner.hooks.scaling import Scale, Scaling
+from runner.hooks.scaling import Pass, Scaling
 from runner.record.layout import Layout
 from runner.record.recorder import Recorder
 from runner.torch_compat import patches, private
@@ -68,7 +68,7 @@ class LoopHooks(patches.Listener):
         self._layout, self._recorder, self._events = layout, recorder, events
         self._forward, self._backward, self._parameters = forward, backward, parameters
         self._gradients, self._threads = parameters.gradients, forward.stack.threads
-        self._scaling = Scaling()
+        self._scaling = Scaling(recorder)
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # -> layout version
         self._step_depth = 0  # a subclass or a wrapper calls a second `step` inside the first
         self._stepping: _Stepping | None = None
@@ -84,6 +84,7 @@ class LoopHooks(patches.Listener):
     def end_step(self) -> None:
         self.steps_taken = self._step_depth = 0
         self._stepping, self.boundary.refuses_mistakes = None, False
+        self._scaling.end_step()
         if self._per_sample:
             self._per_sample.end_step()
 
@@ -94,8 +95,8 @@ class LoopHooks(patches.Listener):
             return None
         if self._backward.depth:  # a reentrant checkpoint's, inside another
             return functools.partial(self._backward.end_pass, self._backward.begin_pass(call))
-        recorder, scale = self._recorder, self._scaling.of_pass(call.roots)
-        recorder.loss_scale = scale.factor if scale else None
+        recorder, found = self._recorder, self._scaling.of_pass(call)
+        recorder.loss_scale = found.scale.factor if found.scale else None
         if call.fills_grad and self._stepping and self._stepping.has_moved_on():
             self._end_evaluation()
         self._events.announce("backward_began", call.roots, call.fills_grad)
@@ -108,10 +109,11 @@ class LoopHooks(patches.Listener):
             if self._per_sample:
                 self._per_sample.begin_pass(call, self._layout.unfed)
             self._gradients.before_pass()
-        return functools.partial(self._end_pass, call.fills_grad, scale, self._backward.begin_pass(call))
+        handles = self._backward.begin_pass(call)
+        return functools.partial(self._end_pass, call.fills_grad, found, len(recorder.step), handles)
 
     def _end_pass(
-        self, fills_grad: bool, scale: Scale | None, handles: list[RemovableHandle], has_returned: bool
+        self, fills_grad: bool, ended: Pass, first_row: int, handles: list[RemovableHandle], has_returned: bool
     ) -> None:
         self._backward.end_pass(handles, has_returned)
         self._gradients.leave_pass()
@@ -119,10 +121,13 @@ class LoopHooks(patches.Listener):
             self._per_sample.end_pass()
         if not has_returned:
             return
+        self._scaling.pass_ended(ended, range(first_row, len(self._recorder.step)))
         if fills_grad:
+            if ended.is_partly_scaled:
+                self._events.announce("scale_in_doubt")
             if self._recorder.batches.are_wanted:
                 self._recorder.batches.forget_given()
-            self._parameters.after_backward(scale)
+            self._parameters.after_backward(ended.on_weights)
             if stepping := self._stepping:
                 stepping.note_pass()
                 if self.boundary.changes_training and not stepping.is_wrapped:
@@ -185,10 +190,16 @@ class LoopHooks(patches.Listener):
     def scaled(self, scaler: GradScaler, result: object) -> None:
         self._scaling.mark(scaler, result)
 
+    def unscaling(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        if self._is_ours(optimizer) and scaler.is_enabled() and private.still_scaled(scaler, optimizer):
+            if self._scaling.dividing(scaler, optimizer):
+                self._events.announce("scale_in_doubt")
+            self._gradients.dividing(scaler, optimizer)
+
     def before_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
             self._steps_before_scaler = self.steps_taken
-            self._gradients.scaler_steps(scaler, optimizer)
+            self.unscaling(scaler, optimizer)  # A fused optimizer divides by itself.
 
     def after_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer) and self.steps_taken == self._steps_before_scaler:

@@ -72,6 +72,9 @@ OPAQUE = Reason(
     Code.OTHER, "it is a tensor subclass whose values only its own code can give, as with a quantized weight"
 )
 HOOKED = Reason(Code.OTHER, "a hook of yours has changed its gradient, and the gradient before that cannot be had")
+UNKNOWN_SCALE = Reason(
+    Code.OTHER, "a backward pass did not begin at scaler.scale(loss), so the GradScaler's factor on it was not known"
+)
 NO_TOTAL = Reason(Code.OTHER, "one of the gradients cannot be read, so they have no total norm")
 TOO_LARGE = Reason(
     Code.OTHER, "its update would take a copy of more than 16 MB; a spec that is not optional makes that copy"

@@ -113,7 +113,7 @@ class Recorder:
                 self.boundary.fail(error, part := f"The spec '{tap.spec.name}'")
                 tap.obstacle = Reason(Code.FAILED, self.boundary.failures[part])
         if scale is not None and divides_rows:
-            self.step.divide(first, scale)
+            self.step.divide(range(first, len(self.step)), scale)
         if value is seen:
             return tensor
         return value if scale is None else (value * scale.to(value.device)).to(tensor.dtype)
@@ -153,16 +153,17 @@ class Recorder:
         """On a GPU, the tensors of this block are measured in one launch as it ends. Nothing may overwrite them."""
         return self.step.launches
 
-    def withdraw(self, rows: list[int]) -> None:
-        """As if they had never fired."""
+    def withdraw(self, rows: list[int], keeps_places: bool = False) -> None:
+        """As if they had never fired. `keeps_places`: someone else may still refer to them by number."""
         step = self.step
-        for row in rows:
+        for row in set(rows) - step.withdrawn:
             if (spec := step.heads[row].tap.spec).is_conditional and not spec.changes:
                 self.triggers.take_back(spec)
             if row in step.extras and (saved := step.extras[row].saved):
                 self.saver.take_back(saved)
-        if rows and min(rows) + len(rows) == len(step):
+        if rows and not keeps_places and min(rows) + len(rows) == len(step):
             step.cut_back(min(rows))
+            step.withdrawn.difference_update(rows)
         else:
             step.withdrawn.update(rows)
 

@@ -51,7 +51,8 @@ class Withdrawal(NamedTuple):
     explain: Callable[[], None]
 
 
-class NormPart(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class NormPart:
     """Some of the gradients whose total norm is the step's `grad_norm`."""
 
     squares: Held  # their sums add up to the square of the norm
@@ -111,9 +112,13 @@ class Step:
         self.pieces = [row for row in self.pieces if row < rows]
         self.divisors = [(range(own.start, min(own.stop, rows)), scale) for own, scale in self.divisors]
 
-    def divide(self, first: int, loss_scale: Tensor) -> None:
-        """The rows from this one on, once their numbers have arrived."""
-        self.divisors.append((range(first, len(self)), self._held_scale(loss_scale)))
+    def divide(self, rows: range, loss_scale: Tensor) -> None:
+        """Once their numbers have arrived."""
+        self.divisors.append((rows, self._held_scale(loss_scale)))
+
+    def divide_norm(self, parts: list[NormPart], loss_scale: Tensor) -> None:
+        for part in parts:
+            part.loss_scale = self._held_scale(loss_scale)
 
     def add_to_gradient_norm(self, gradients: list[Tensor], loss_scale: Tensor | None) -> list[NormPart]:
         scale = 1.0 if loss_scale is None else self._held_scale(loss_scale)

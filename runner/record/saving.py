@@ -39,7 +39,9 @@ class Saver:
         return True
 
     def take_back(self, name: str) -> None:
-        self.used -= self._held.pop(name)[1]
+        """One that was not provisional is on its way to the disk, and stays there with no row."""
+        if name in self._held:
+            self.used -= self._held.pop(name)[1]
 
     def release(self) -> None:
         while self._held:

@@ -84,6 +84,9 @@ class Listener:
     def scaled(self, scaler: GradScaler, result: object) -> None:
         pass
 
+    def unscaling(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        pass
+
     def before_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         pass
 
@@ -127,7 +130,7 @@ class _Running(threading.local):
 _listeners: tuple[Listener, ...] = ()  # replaced and never changed, since other threads may be reading it
 _lock = threading.Lock()
 _running = _Running()
-_scalers: set[type] = set()  # whose `scale` is wrapped
+_scalers: set[type] = set()  # whose methods are wrapped
 
 
 @contextlib.contextmanager
@@ -187,9 +190,11 @@ def _patch_loop(installed: contextlib.ExitStack) -> None:
 
 def _patch_scalers(installed: contextlib.ExitStack, cls: type) -> None:
     """A subclass, such as FSDP's, may scale without its base class."""
-    if "scale" in vars(cls) and cls not in _scalers:
+    if cls not in _scalers:
         _scalers.add(cls)
-        installed.enter_context(wrapped(cls, "scale", _scale))
+        for name, around in (("scale", _scale), ("unscale_", _unscale)):
+            if name in vars(cls):
+                installed.enter_context(wrapped(cls, name, around))
     subclasses: list[type] = cls.__subclasses__()
     for each in subclasses:
         _patch_scalers(installed, each)
@@ -284,6 +289,12 @@ def _scale(original: Function, scaler: GradScaler, *args: Any, **kwargs: Any) ->
     if scaler.is_enabled():
         _tell_between_graphs("scaled", scaler, result)
     return result
+
+
+def _unscale(original: Function, scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if not private.is_compiling():
+        _tell("unscaling", scaler, optimizer)
+    return original(scaler, optimizer, *args, **kwargs)
 
 
 def _scaler_step(original: Function, scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from runner.hooks.events import Observer
 from runner.hooks.session import Session
+from runner.record import notes
+from runner.trace.notes import Note
 
 Number = Tensor | float  # a tensor, while it is on a GPU
 
@@ -23,6 +25,7 @@ class LossAndRate(Observer):
         self._session = session
         self._found: dict[str, Number] = {}
         self._further: list[Number] = []  # of the pass in progress, if it is not the step's first
+        self._is_in_doubt = False  # this step's loss
         self.latest_loss: Number | None = None  # of the step that has just ended
         self._given: set[str] = set()
 
@@ -49,6 +52,9 @@ class LossAndRate(Observer):
         if self._further and "loss" in self._found:
             self._found["loss"] = sum(self._further, self._found["loss"])
 
+    def scale_in_doubt(self) -> None:
+        self._is_in_doubt = True
+
     def optimizer_stepping(self, optimizer: Optimizer) -> None:
         self._note_rate(optimizer)
 
@@ -57,7 +63,9 @@ class LossAndRate(Observer):
 
     def step_ending(self, step: int) -> None:
         found, self._found = self._found, {}
-        self.latest_loss = found.get("loss")
+        if self._is_in_doubt and found.pop("loss", None) is not None and "loss" not in self._given:
+            self._session.add_note(Note("watch", ".", "loss", notes.UNKNOWN_SCALE.text, notes.UNKNOWN_SCALE.code))
+        self.latest_loss, self._is_in_doubt = found.get("loss"), False
         self._session.log_metrics({name: value for name, value in found.items() if name not in self._given}, "train")
 
     def _note_rate(self, optimizer: Optimizer) -> None:
