@@ -36,7 +36,7 @@ class ForwardHooks:
     """Keeps hooks on the modules that the layout lists."""
 
     def __init__(self, layout: Layout, recorder: Recorder, events: Announcer, backward: BackwardHooks) -> None:
-        self.stack = CallStack(recorder.clock, backward, Threads(finds_steps=layout.lenient))
+        self.stack = CallStack(recorder.clock, backward, Threads(recorder.clock, finds_steps=layout.lenient))
         self._layout, self._recorder, self._events, self._backward = layout, recorder, events, backward
         self._clock = recorder.clock
         self._hooked: dict[Watched, Hooked] = {}
@@ -90,9 +90,8 @@ class ForwardHooks:
             return True
         if backward_id() != -1:  # a recompute, which on a GPU runs in a thread of autograd's
             return bool(self._backward.depth) and not threads.is_left_out()
-        is_in_call = bool(self.stack.frames)
-        is_followed = threads.follow_this_one(is_in_call)
-        if is_followed and is_in_call:
+        is_followed = threads.follow_this_one(lambda: bool(self.stack.frames or self._backward.depth))
+        if is_followed and self.stack.frames:
             self.stack.unwind()
         if threads.has_left_out:
             changing = [tap for tap in self._layout.taps_within(module) if tap.spec.changes]

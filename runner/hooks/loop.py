@@ -68,6 +68,8 @@ class LoopHooks(patches.Listener):
         self._layout, self._recorder, self._events = layout, recorder, events
         self._forward, self._backward, self._parameters = forward, backward, parameters
         self._gradients, self._threads = parameters.gradients, forward.stack.threads
+        self._threads.owes_update = self._owes_update
+        self._pass_is_unused = False  # No optimizer has stepped since.
         self._scaling = Scaling(recorder)
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # -> layout version
         self._step_depth = 0  # a subclass or a wrapper calls a second `step` inside the first
@@ -84,6 +86,7 @@ class LoopHooks(patches.Listener):
     def end_step(self) -> None:
         self.steps_taken = self._step_depth = 0
         self._stepping, self.boundary.refuses_mistakes = None, False
+        self._pass_is_unused = False
         self._scaling.end_step()
         if self._per_sample:
             self._per_sample.end_step()
@@ -101,7 +104,7 @@ class LoopHooks(patches.Listener):
             self._end_evaluation()
         self._events.announce("backward_began", call.roots, call.fills_grad)
         if call.fills_grad:
-            self._threads.has_trained = True
+            self._threads.has_trained = self._pass_is_unused = True
             recorder.clock.note_training()
             self._forward.follow_changes()
             if recorder.triggers.follows_loss and not self._gradients.is_repeat:
@@ -182,7 +185,7 @@ class LoopHooks(patches.Listener):
         self._step_depth = max(self._step_depth - 1, 0)
         if not self._step_depth:
             self.steps_taken += 1
-            self.ever_stepped = True
+            self.ever_stepped, self._pass_is_unused = True, False
             self._stepping, self._gradients.is_repeat = None, False
             self._parameters.after_step(optimizer)
             self._events.announce("optimizer_stepped", optimizer)
@@ -203,6 +206,7 @@ class LoopHooks(patches.Listener):
 
     def after_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer) and self.steps_taken == self._steps_before_scaler:
+            self._pass_is_unused = False
             self._parameters.skipped(optimizer)
             self._events.announce("optimizer_skipped", optimizer)
 
@@ -260,6 +264,10 @@ class LoopHooks(patches.Listener):
     def _announce(self, event: str, subject: object) -> None:
         if not self._events.paused and self._in_our_thread():
             self._events.announce(event, subject)
+
+    def _owes_update(self) -> bool:
+        is_before_pass = self._recorder.clock.calls["train"] and not (self._backward.passes or self.steps_taken)
+        return bool(self._parameters.optimizers and (self._pass_is_unused or is_before_pass))
 
     def _in_our_thread(self) -> bool:
         return threading.get_ident() == self._threads.ident
