@@ -3,23 +3,61 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 
+from runner.hooks.due import parameters_of
 from runner.hooks.events import Observer
 from runner.hooks.session import Session
 from runner.record import notes
+from runner.torch_compat import private
 from runner.trace.notes import Note
 
 Number = Tensor | float  # a tensor, while it is on a GPU
 
 # A user who logs one of these names has taken that metric over.
 _TAKEN_OVER = {"loss": "loss", "train_loss": "loss", "train/loss": "loss", "training_loss": "loss", "lr": "lr"}
+MOST_COMPARED = 4096  # values of one weight, which show a move through `.data` that no version does
+
+
+class Point:
+    """Where an optimizer's weights stood when they got their gradients."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._weights = [each for each in parameters_of(optimizer) if each.grad is not None]
+        self._versions = list(map(private.version_of, self._weights))
+        self._witness = next(filter(_can_witness, reversed(self._weights)), None)
+        self._values = None if self._witness is None else _first_values(self._witness).clone()
+
+    def is_of(self, owner: Optimizer | nn.Module) -> bool:
+        parameters = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
+        return not set(map(id, self._weights)).isdisjoint(map(id, parameters))
+
+    def is_left(self) -> bool:
+        if self._versions != list(map(private.version_of, self._weights)):
+            return True
+        if self._witness is None or self._values is None:
+            return False
+        now = _first_values(self._witness).to(self._values)
+        return now.shape != self._values.shape or not torch.allclose(now, self._values, 0, 0, equal_nan=True)
+
+
+def _can_witness(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and bool(private.plain_address(weight.detach()))
+
+
+def _first_values(weight: Tensor) -> Tensor:
+    values = weight.detach()
+    return values if values.numel() <= MOST_COMPARED else values.reshape(-1)[:MOST_COMPARED]
 
 
 class LossAndRate(Observer):
-    """`loss` is the sum of what `backward` was called on in the step, and `lr` that of its first optimizer step."""
+    """`loss` is the sum of what `backward` was called on in the step, and `lr` that of its first optimizer step.
+
+    A loop may move the weights by hand, clear the gradients and evaluate again before its optimizer steps, as SAM
+    does. Then the first point gives the loss, as it does for a closure.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -28,6 +66,9 @@ class LossAndRate(Observer):
         self._is_in_doubt = False  # this step's loss
         self.latest_loss: Number | None = None  # of the step that has just ended
         self._given: set[str] = set()
+        self._point: Point | None = None  # of the gradients that the only optimizer has not used yet
+        self._is_in_optimizer = False
+        self._has_moved = False  # by hand, in this step and since its last optimizer step
 
     def leave_to_user(self, names: Iterable[object]) -> None:
         for name in names:
@@ -36,7 +77,7 @@ class LossAndRate(Observer):
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         self._further = []
-        if not fills_grad or "loss" in self._given or self._session.is_repeating:
+        if not fills_grad or "loss" in self._given or self._session.is_repeating or self._has_moved:
             return
         scale = self._session.loss_scale()
         for root in roots:
@@ -51,17 +92,34 @@ class LossAndRate(Observer):
         """A pass that fails, such as a second one through the same graph, must not add to the loss."""
         if self._further and "loss" in self._found:
             self._found["loss"] = sum(self._further, self._found["loss"])
+        optimizers = self._session.optimizers
+        if self._point is None and not self._is_in_optimizer and len(optimizers) == 1:
+            self._point = Point(optimizers[0])
+
+    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
+        if self._point and self._point.is_of(owner):
+            self._has_moved, self._point = self._has_moved or self.has_used_by_hand(), None
+
+    def has_used_by_hand(self) -> bool:
+        """The weights have moved since they got their gradients, and no optimizer has done it."""
+        return self._point is not None and self._point.is_left()
 
     def scale_in_doubt(self) -> None:
         self._is_in_doubt = True
 
     def optimizer_stepping(self, optimizer: Optimizer) -> None:
         self._note_rate(optimizer)
+        self._point, self._is_in_optimizer = None, True
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self._point, self._has_moved, self._is_in_optimizer = None, False, False
 
     def optimizer_skipped(self, optimizer: Optimizer) -> None:
         self._note_rate(optimizer)
+        self.optimizer_stepped(optimizer)
 
     def step_ending(self, step: int) -> None:
+        self._point, self._has_moved, self._is_in_optimizer = None, False, False
         found, self._found = self._found, {}
         if self._is_in_doubt and found.pop("loss", None) is not None and "loss" not in self._given:
             self._session.add_note(Note("watch", ".", "loss", notes.UNKNOWN_SCALE.text, notes.UNKNOWN_SCALE.code))

@@ -18,18 +18,21 @@ from runner.hooks.due import parameters_of
 from runner.hooks.events import LossCall, Observer
 from runner.hooks.session import Session
 from runner.torch_compat import nest
+from runner.trace.notes import Code, Note
+from runner.watching.metrics import LossAndRate
 from runner.watching.plan import EnoughSteps
 
 MOST_ACCUMULATED = 128  # training passes with no optimizer step, after which we take it that none will come
 MOST_TURNS = 10  # steps of one optimizer while another waits, as a WGAN's generator does for its critic
 MOST_CALLS = 10_000  # in one step, which bounds the rows that wait in memory
+MERGED = "the loop began to update by hand, and the first two such updates count as one step"
 
 
 class Steps(Observer):
     is_essential = True
 
-    def __init__(self, session: Session, limit: int | None) -> None:
-        self._session, self._limit = session, limit
+    def __init__(self, session: Session, training: LossAndRate, limit: int | None) -> None:
+        self._session, self._training, self._limit = session, training, limit
         self.taken = 0  # steps in which an optimizer has stepped, or that came before one; the last may still be open
         self.is_cut_short = False  # The step that is ending has too many calls, and they go on in the next.
         # In this step:
@@ -38,10 +41,13 @@ class Steps(Observer):
         self._unused_losses = 0  # batches that ended with no backward pass
         self._batch_has_ended = False  # a loss, or a clearing of gradients, has come since the last training call
         self._forwards_when_cleared: dict[Optimizer | nn.Module, int] = {}
+        self._newer: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # made after an optimizer has stepped
+        self._has_looked_ahead = False
         # Across steps:
         self._is_in_optimizer = False
         self._takes_turns: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # if we know
         self._has_stepped = False
+        self._has_moved_by_hand = False  # since an optimizer last stepped
         self._loader_has_begun = False  # since the last backward pass, with gradients on, and for no evaluation
         self._epochs = 0  # that have begun
         # What this loop has turned out to be like:
@@ -98,24 +104,32 @@ class Steps(Observer):
         if self._is_in_optimizer or self._turns or not self._passes or len(self._session.optimizers) > 1:
             return
         parameters = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
-        if any(each.grad is not None for each in parameters):  # they go unused
-            self._session.read_unstepped()
-            self._never_steps = not self._has_stepped
-            self._next()
+        if all(each.grad is None for each in parameters):
+            return
+        if not self._has_moved_by_hand and self._training.has_used_by_hand():
+            # Once is a look ahead, as SAM's is: the update is still to come.
+            self._has_moved_by_hand = self._has_looked_ahead = True
+            return
+        if self._has_looked_ahead and self._training.has_used_by_hand():
+            self._session.add_note(Note("watch", ".", "everything", MERGED, Code.OTHER))
+        self._session.read_unstepped()
+        self._never_steps = not self._has_stepped
+        self._next()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         if self._turns:  # It belongs to what comes next.
             self._takes_turns[optimizer] = False
+            self._newer.add(optimizer)
         elif self._has_stepped:  # A new stage begins, such as the next fold, so wait for no earlier optimizer.
             self._takes_turns.update(dict.fromkeys(self._takes_turns, False))
 
     def optimizer_stepping(self, optimizer: Optimizer) -> None:
-        if self._is_complete() and any(_overlap(optimizer, each) for each in self._turns):
+        if self._is_complete() and (optimizer in self._newer or any(_overlap(optimizer, each) for each in self._turns)):
             self._next()
         self._is_in_optimizer = True
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._is_in_optimizer = self._never_steps = self._never_calls_backward = False
+        self._is_in_optimizer = self._never_steps = self._never_calls_backward = self._has_moved_by_hand = False
         self._has_stepped = self._takes_turns[optimizer] = True
         self._turns[optimizer] += 1
         self.taken = self._session.step_number + 1
@@ -161,6 +175,8 @@ class Steps(Observer):
         if self._limit is None or self._session.step_number < self._limit:
             self._session.end_step()
         self._turns.clear()
+        self._newer.clear()
+        self._has_looked_ahead = False
         self._forwards = self._passes = self._calls = self._unused_losses = 0
         self._forwards_when_cleared.clear()
         if self._limit is not None and self._session.step_number >= self._limit:

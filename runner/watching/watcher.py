@@ -66,12 +66,8 @@ def watching(plan: Plan, specs: list[Spec], among_existing: bool, checks_model: 
         make_again = claimed.make_again if claimed else None
         session = Session(layout, path, ranks, [], plan.save_budget_gb, plan.seed or 0, boundary, make_again)
         found._session = session
-        finder, training, calls, steps = (
-            Finder(session),
-            LossAndRate(session),
-            Calls(session),
-            Steps(session, plan.steps),
-        )
+        finder, training, calls = Finder(session), LossAndRate(session), Calls(session)
+        steps = Steps(session, training, plan.steps)
         scores = Scores(session, training, steps, calls)
         # Those after `steps` hear an event in the step that it belongs to.
         for observer in (calls, steps, finder, *repairs.observers(session, plan), training, scores):
