@@ -1,6 +1,7 @@
 """A gradient's row is what `backward` has made, before any clipping. A scale is divided out only if it has one."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -208,3 +209,79 @@ def test_a_loop_may_stop_using_its_scaler():
         model(torch.tensor([3.0])).backward()
         optimizer.step()
     assert list(seen.trace.norm) == [2, 3]
+
+
+def through_data(gradient):
+    gradient.data.clamp_(max=1)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda weight: weight.register_hook(through_data),
+        lambda weight: weight.register_hook(lambda gradient: gradient.data.clamp_(max=1)),
+        lambda weight: weight.register_post_accumulate_grad_hook(lambda each: through_data(each.grad)),
+    ],
+)
+@pytest.mark.parametrize("width", [1, 2**20 + 1])
+def test_a_hook_that_clips_through_data_leaves_a_note_and_no_row(register, width):
+    model = nn.Linear(width, 1, bias=False)
+    register(model.weight)
+    with watched(model, *SPECS) as seen:
+        model(torch.full([width], 8.0)).backward()
+    assert seen.trace.empty and "a hook of yours" in seen.reasons() and model.weight.grad.max() == 1
+    assert "grad_norm" not in runner.load_metrics(seen.path)
+
+
+def test_a_hook_that_only_looks_costs_no_row():
+    model = linear([1])
+    model.weight.register_hook(lambda gradient: None)
+    model.weight.register_post_accumulate_grad_hook(lambda weight: None)
+    with watched(model, *SPECS) as seen:
+        model(torch.tensor([8.0])).backward(), model(torch.tensor([1.0])).backward()
+    assert list(seen.trace.norm) == [9] and not seen.reasons()
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_large_gradient_is_read_at_its_hook_and_not_kept(passes, scaled):
+    model, given, x = nn.Linear(2**20 + 1, 1), [], torch.rand(2**20 + 1)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu", enabled=scaled)
+    model.weight.register_hook(lambda each: given.append(weakref.ref(each.untyped_storage())) or each.clamp(max=0.1))
+    with watched(model, *SPECS, optimizer=optimizer, step=False) as seen:
+        for _ in range(2):
+            for _ in range(passes):
+                scaler.scale(model(x)).backward()
+            assert not any(each() for each in given)
+            seen.session.grads_ready()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad(), seen.session.step()
+    metrics, norm = runner.load_metrics(seen.path), x.double().norm().item()
+    if passes == 1:
+        assert list(seen.trace.norm) == pytest.approx([norm] * 2) and not seen.reasons()
+        assert list(metrics.grad_norm) == pytest.approx([(norm**2 + 1) ** 0.5] * 2)
+    else:
+        assert seen.trace.empty and "grad_norm" not in metrics and "a hook of yours" in seen.reasons()
+
+
+@pytest.mark.parametrize("clipping", ["hook", "norm", "data", "new_tensor"])
+def test_an_assigned_gradient_is_read_whole_or_left_out(clipping):
+    model = linear([1])
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with watched(model, *SPECS, optimizer=optimizer) as seen:
+        (model.weight.grad,) = torch.autograd.grad(model(torch.tensor([8.0])), [model.weight])
+        CLIPPINGS[clipping](model), optimizer.step()
+    if clipping in ("hook", "norm"):  # The first of them does nothing here.
+        assert list(seen.trace.norm) == [8] and not seen.reasons()
+    else:
+        assert seen.trace.empty and "set by hand" in seen.reasons()
+        assert "grad_norm" not in runner.load_metrics(seen.path)
+
+
+def test_what_a_hook_was_given_keeps_its_scale_after_the_unscaling():
+    model = linear([1])
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu")
+    model.weight.register_hook(lambda gradient: gradient.clamp(max=1))
+    with watched(model, *SPECS, optimizer=optimizer) as seen:
+        scaler.scale(model(torch.tensor([8.0]))).backward()
+        scaler.unscale_(optimizer), seen.session.grads_ready(), scaler.step(optimizer)
+    assert list(seen.trace.norm) == list(runner.load_metrics(seen.path).grad_norm) == [8]

@@ -5,17 +5,18 @@ Those rows are provisional: they are withdrawn if another pass adds to the gradi
 Specs that change a gradient run only when it is final: at `grads_ready`, at PyTorch's clipping, or at the step.
 """
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from runner.hooks.due import Chosen, DueParameters, parameters_of, run_taps
 from runner.hooks.scaling import Scale, divide_late, scale_of
-from runner.hooks.users_hooks import UsersHooks
+from runner.hooks.users_hooks import Checksum, UsersHooks, are_equal, checksum
 from runner.record import notes
 from runner.record.layout import Layout, WatchedParameter
 from runner.record.reader import Reader
@@ -33,7 +34,12 @@ class Gradients:
         self.is_repeat = False  # a closure is evaluated again: changes apply, but the first time has given the rows
         self.were_asked_for = False  # since the last pass
         self._recorder, self._layout, self._due, self._optimizers = recorder, layout, due, optimizers
-        self._users_hooks = UsersHooks(recorder.boundary)
+        self._users_hooks = UsersHooks(recorder.boundary, self._read_before_hook)
+        self._returned: dict[int, Checksum | None] = {}  # by `autograd.grad` in this step, by the id of a parameter
+        # Of the pass in progress:
+        self._scale: Scale | None = None
+        self._watched: dict[int, WatchedParameter] = {}  # by the id of a parameter
+        self._to_read_again: set[WatchedParameter] = set()
         # What is still provisional:
         self._rows: dict[WatchedParameter, range] = {}  # of the taps before the first that changes the gradient
         self._changed: dict[WatchedParameter, range] = {}  # of the others
@@ -48,8 +54,8 @@ class Gradients:
         by_kind = self._layout.bits_by_kind
         return bool(self._due.bits() & (by_kind["param_grad"] | by_kind["grad_norm"]))
 
-    def before_pass(self) -> None:
-        self._before_pass, self.were_asked_for = {}, False
+    def before_pass(self, scale: Scale | None) -> None:
+        self._before_pass, self._watched, self._scale, self.were_asked_for = {}, {}, scale, False
         if self.are_due:
             parameters = {each: found for each in self._layout.parameters.values() if (found := each.get()) is not None}
             self._before_pass = {each: fingerprint(parameter) for each, parameter in parameters.items()}
@@ -58,17 +64,18 @@ class Gradients:
     def leave_pass(self) -> None:
         self._users_hooks.end_pass()
 
-    def after_pass(self, scale: Scale | None) -> None:
+    def after_pass(self) -> None:
+        self._users_hooks.find_hidden_writes()
         reached = {each for each, before in self._before_pass.items() if fingerprint(each.get()) != before}
-        if scale:
-            self._scales |= dict.fromkeys(reached, scale)
+        if self._scale:
+            self._scales |= dict.fromkeys(reached, self._scale)
         elif self._scales:
             self._scales = {each: found for each, found in self._scales.items() if each not in reached}
         for each in self._changed.keys() & reached:
             if self._before_pass[each]:
                 taps = [tap for tap in each.taps["param_grad"] if tap.spec.changes and tap.bit & self._due.bits()]
                 self._recorder.note(taps, notes.CHANGED_EARLY)
-        withdrawn = self.withdraw(reached)
+        withdrawn, self._to_read_again = self.withdraw(self._readable(reached)) | self._to_read_again, set()
         if self._recorder.boundary.is_guest and reached and not self.is_repeat:
             only = {id(each.get()) for each in reached | withdrawn}
             for optimizer in self._optimizers:
@@ -92,9 +99,27 @@ class Gradients:
         if afresh and not self.were_asked_for:
             # With no optimizer, nothing tells whether they have been unscaled since.
             known = [each for each in optimizers if each or not self._scales]
-            self.withdraw(set().union(*map(self._provisional, known)))
+            self.withdraw(self._readable(set().union(*map(self._provisional, known))))
         for optimizer in optimizers:
             self.read(optimizer)
+
+    def returned(self, found: Iterable[tuple[object, Tensor | None]]) -> None:
+        """`autograd.grad` has returned these gradients, which the loop may assign and then clip."""
+        if self._recorder.boundary.is_guest and self.are_due:
+            for each, gradient in found:
+                if isinstance(each, nn.Parameter) and gradient is not None and not private.is_transformed(gradient):
+                    self._returned[id(each)] = None if private.gradient_hooks(each)[0] else checksum(gradient)
+
+    def check_assigned(self, optimizer: Optimizer) -> None:
+        """At the step, a gradient that nothing has read yet is whole only if it is still as it was returned."""
+        if not self._returned:
+            return
+        read = {id(each.get()) for each in self._all_provisional()}
+        for each in parameters_of(optimizer):
+            if id(each) in self._returned and id(each) not in read and each.grad is not None:
+                expected = self._returned[id(each)]
+                if expected is None or not are_equal(expected, checksum(each.grad)):
+                    self._users_hooks.lose(id(each))
 
     def dividing(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         """The scaler is about to divide them, so they carry its scale, however it came there."""
@@ -120,7 +145,7 @@ class Gradients:
         if self._rows or self._norms or self._users_hooks.unchanged:
             gone = set(map(id, parameters))
             self.withdraw({each for each in self._all_provisional() if each.was_held and id(each.get()) in gone})
-            self._forget_hooked(gone)
+            self._users_hooks.forget(gone)
 
     def withdraw_missing(self, optimizer: Optimizer) -> None:
         """Those that the loop has cleared by hand."""
@@ -161,7 +186,7 @@ class Gradients:
         self._changed = {each: rows for each, rows in self._changed.items() if each not in settled}
         self._norms = [each for each in self._norms if each[0].isdisjoint(settled)]
         if self._users_hooks.unchanged:
-            self._forget_hooked({id(each.get()) for each in settled})
+            self._users_hooks.forget(id(each.get()) for each in settled)
 
     def end_step(self) -> None:
         if len(self._optimizers) > 1:  # Not each of several optimizers steps every time.
@@ -170,7 +195,8 @@ class Gradients:
             self.settle(optimizer)
         self._rows, self._changed, self._norms, self._in_total, self._before_pass = {}, {}, [], set(), {}
         self._scales.clear()
-        self._users_hooks.unchanged.clear()
+        self._returned.clear()
+        self._users_hooks.forget(self._users_hooks.unchanged)
         self.were_asked_for = self.is_repeat = False
 
     def _all_provisional(self) -> set[WatchedParameter]:
@@ -185,9 +211,34 @@ class Gradients:
         held = set(map(id, parameters_of(optimizer)))
         return {each for each in found if id(each.get()) in held}
 
-    def _forget_hooked(self, keys: set[int]) -> None:
-        for key in keys & self._users_hooks.unchanged.keys():
-            del self._users_hooks.unchanged[key]
+    def _readable(self, found: set[WatchedParameter]) -> set[WatchedParameter]:
+        """Without those whose rows are still true, and could not be had again."""
+        were_read = self._users_hooks.were_read
+        return {each for each in found if id(each.get()) not in were_read} if were_read else found
+
+    def _read_before_hook(self, parameter: Tensor, whole: Tensor) -> None:
+        self._watched = self._watched or {id(each.get()): each for each in self._before_pass}
+        watched, due = self._watched[id(parameter)], self._due.bits()
+        self._to_read_again |= self.withdraw({watched})
+        if self.is_repeat or self._recorder.rank:
+            return
+        factor = self._scale.factor if self._scale else None
+        totals = [tap for tap in watched.taps.get("grad_norm", ()) if tap.bit & due]
+        if totals and watched not in self._in_total:
+            totals[0].fired = True
+            self._add_to_total({watched: whole}, factor)
+        if taps := [tap for tap in watched.taps.get("param_grad", ()) if tap.bit & due]:
+            context = Context(When(self._recorder.clock.step_phase), "", loss_scale=factor)
+            self._add_rows(watched, _reading(taps), whole, context)
+
+    def _whole(
+        self, watched: WatchedParameter, parameter: Tensor, on_grad: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradient before any hook, and the factor on it. A scaler unscales only what is in `.grad`."""
+        if id(parameter) not in self._users_hooks.unchanged:
+            return parameter.grad, on_grad
+        scale = self._scales.get(watched)
+        return self._users_hooks.unchanged[id(parameter)], scale.factor if scale else None
 
     def _read(self, optimizer: Optimizer | None, only: set[int] | None, are_final: bool) -> None:
         recorder, due = self._recorder, self._due.bits()
@@ -198,11 +249,12 @@ class Gradients:
             return None if scale is None or is_unscaled else scale.factor
 
         if due & self._layout.bits_by_kind["grad_norm"] and not self.is_repeat:
-            by_factor: dict[Tensor | None, list[tuple[WatchedParameter, Tensor]]] = {}
+            by_factor: dict[Tensor | None, dict[WatchedParameter, Tensor | None]] = {}
             for watched, parameter, taps in self._due.of("grad_norm", optimizer).due:
                 is_wanted = watched not in self._in_total and (only is None or id(parameter) in only)
                 if is_wanted and parameter.grad is not None:
-                    by_factor.setdefault(factor_of(watched), []).append((watched, parameter))
+                    whole, factor = self._whole(watched, parameter, factor_of(watched))
+                    by_factor.setdefault(factor, {})[watched] = whole
                     taps[0].fired = True
             for factor, found in by_factor.items():
                 self._add_to_total(found, factor)
@@ -232,16 +284,10 @@ class Gradients:
             for tap in taps:
                 tap.obstacle = notes.no_gradient(parameter.requires_grad, is_held)
             return
-        reading = list(itertools.takewhile(lambda tap: not tap.spec.changes, taps))
+        reading = _reading(taps)
         if watched not in self._rows:
-            first, whole = len(step), self._users_hooks.unchanged.get(id(parameter), gradient)
-            if whole is None:
-                recorder.note(reading, notes.HOOKED)
-            elif watched.only_logs and type(whole) is Tensor and context.loss_scale is None and not context.quiet:
-                Reader(recorder, reading, context.when, taps[0].slot).read(whole)
-            elif reading:
-                run_taps(recorder, reading, whole, context)
-            self._rows[watched] = range(first, len(step))
+            whole, factor = self._whole(watched, parameter, context.loss_scale)
+            self._add_rows(watched, reading, whole, dataclasses.replace(context, loss_scale=factor))
         if are_final and len(reading) < len(taps) and watched not in self._changed:
             first = len(step)
             if (changed := run_taps(recorder, taps[len(reading) :], gradient, context)) is not None:
@@ -251,6 +297,16 @@ class Gradients:
                 else:
                     gradient.detach().copy_(changed)  # in place: DDP's buckets may be this very memory
             self._changed[watched] = range(first, len(step))
+
+    def _add_rows(self, watched: WatchedParameter, taps: list[Tap], whole: Tensor | None, context: Context) -> None:
+        recorder, first = self._recorder, len(self._recorder.step)
+        if whole is None:
+            recorder.note(taps, notes.ASSIGNED if id(watched.get()) in self._returned else notes.HOOKED)
+        elif watched.only_logs and type(whole) is Tensor and context.loss_scale is None and not context.quiet:
+            Reader(recorder, taps, context.when, taps[0].slot).read(whole)
+        elif taps:
+            run_taps(recorder, taps, whole, context)
+        self._rows[watched] = range(first, len(recorder.step))
 
     def _read_as_group(self, chosen: Chosen, only: set[int] | None, when: When, factor: Tensor | None) -> bool:
         """The usual case: every gradient is wanted, is still to be read, and is only logged."""
@@ -269,17 +325,21 @@ class Gradients:
             step.divide(range(first, len(step)), factor)
         return True
 
-    def _add_to_total(self, found: list[tuple[WatchedParameter, Tensor]], factor: Tensor | None) -> None:
-        members = {watched for watched, _ in found}
-        gradients = [self._users_hooks.unchanged.get(id(parameter), parameter.grad) for _, parameter in found]
-        readable = [each for each in gradients if each is not None and not private.is_opaque(each)]
+    def _add_to_total(self, found: dict[WatchedParameter, Tensor | None], factor: Tensor | None) -> None:
+        members = set(found)
+        readable = [each for each in found.values() if each is not None and not private.is_opaque(each)]
         step = self._recorder.step
-        if len(readable) < len(gradients):
-            self._recorder.note(found[0][0].taps["grad_norm"], notes.NO_TOTAL)
+        if len(readable) < len(found):
+            self._recorder.note(next(iter(found)).taps["grad_norm"], notes.NO_TOTAL)
             step.lacks_norm = True
         elif not step.lacks_norm:
             self._norms.append((members, step.add_to_gradient_norm(readable, factor)))
             self._in_total |= members
+
+
+def _reading(taps: list[Tap]) -> list[Tap]:
+    """Those before the first that changes the gradient."""
+    return list(itertools.takewhile(lambda tap: not tap.spec.changes, taps))
 
 
 def fingerprint(parameter: Tensor | None) -> Fingerprint | None:

@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -111,7 +112,7 @@ class LoopHooks(patches.Listener):
                 recorder.triggers.add_loss(call.roots, recorder.loss_scale)
             if self._per_sample:
                 self._per_sample.begin_pass(call, self._layout.unfed)
-            self._gradients.before_pass()
+            self._gradients.before_pass(found.on_weights)
         handles = self._backward.begin_pass(call)
         return functools.partial(self._end_pass, call.fills_grad, found, len(recorder.step), handles)
 
@@ -130,12 +131,16 @@ class LoopHooks(patches.Listener):
                 self._events.announce("scale_in_doubt")
             if self._recorder.batches.are_wanted:
                 self._recorder.batches.forget_given()
-            self._parameters.after_backward(ended.on_weights)
+            self._parameters.after_backward()
             if stepping := self._stepping:
                 stepping.note_pass()
                 if self.boundary.changes_training and not stepping.is_wrapped:
                     self._make_final(stepping.optimizer)
         self._events.announce("backward_ended")
+
+    def gradients_returned(self, inputs: Sequence[Tensor | GradientEdge], gradients: Sequence[Tensor | None]) -> None:
+        if not (self._events.paused or self._backward.depth) and self._in_our_thread():
+            self._gradients.returned(zip(inputs, gradients))
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._announce("optimizer_made", optimizer)
@@ -202,6 +207,7 @@ class LoopHooks(patches.Listener):
     def before_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
             self._steps_before_scaler = self.steps_taken
+            self._gradients.check_assigned(optimizer)
             self.unscaling(scaler, optimizer)  # A fused optimizer divides by itself.
 
     def after_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:

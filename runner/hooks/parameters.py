@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from runner.hooks.due import Due, DueParameters, parameters_of, run_taps
 from runner.hooks.gradients import Fingerprint, Gradients, fingerprint
-from runner.hooks.scaling import Scale
 from runner.record import notes
 from runner.record.layout import Layout, WatchedParameter
 from runner.record.ranks import Ranks
@@ -69,10 +68,10 @@ class ParameterHooks:
                 self.gradients.read(optimizer)
                 self._read_values(optimizer)
 
-    def after_backward(self, scale: Scale | None) -> None:
+    def after_backward(self) -> None:
         if not self._due.bits():
             return
-        self.gradients.after_pass(scale)
+        self.gradients.after_pass()
         if len(self.optimizers) == 1:
             self._after_pass = _fingerprints(self.optimizers[0])
         if not (self._due.are_all_held() or "param" in self._layout.changed_kinds):
@@ -90,6 +89,7 @@ class ParameterHooks:
         """As in a plain loop, a change to the values comes after a closure's forward and backward pass."""
         if self._update:
             self.gradients.withdraw_missing(optimizer)
+            self.gradients.check_assigned(optimizer)
             self.gradients.read(optimizer)
             self.gradients.settle(optimizer)
             self._prepare_update(self._update, optimizer)

@@ -72,6 +72,11 @@ OPAQUE = Reason(
     Code.OTHER, "it is a tensor subclass whose values only its own code can give, as with a quantized weight"
 )
 HOOKED = Reason(Code.OTHER, "a hook of yours has changed its gradient, and the gradient before that cannot be had")
+ASSIGNED = Reason(
+    Code.OTHER,
+    "its .grad was set by hand and is not what autograd.grad returned, so it may have been clipped already; "
+    "under attach, call session.grads_ready() before any clipping",
+)
 UNKNOWN_SCALE = Reason(
     Code.OTHER, "a backward pass did not begin at scaler.scale(loss), so the GradScaler's factor on it was not known"
 )

@@ -71,6 +71,9 @@ class Listener:
     def backward_beginning(self, call: Backward) -> Ending | None:
         return None
 
+    def gradients_returned(self, inputs: Sequence[Tensor | GradientEdge], gradients: Sequence[Tensor | None]) -> None:
+        """By `autograd.grad`."""
+
     def optimizer_made(self, optimizer: Optimizer) -> None:
         pass
 
@@ -239,7 +242,11 @@ def _backward(
     run: Closure = functools.partial(original, roots, grads, retain, create_graph, inputs, *args, **kwargs)
     if private.is_compiling():  # The compiler runs a pass on fake tensors, which is no part of training.
         return run()
-    return _around(run, "backward_beginning", Backward(roots, inputs, create_graph, kwargs["accumulate_grad"]))
+    call = Backward(roots, inputs, create_graph, kwargs["accumulate_grad"])
+    result = _around(run, "backward_beginning", call)
+    if not call.fills_grad:
+        _tell("gradients_returned", inputs, result)
+    return result
 
 
 def _make_optimizer(original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
