@@ -308,3 +308,204 @@ dist.destroy_process_group()
     assert final("loss", "accuracy", "train_loss") == pytest.approx([*found[-1], trained], rel=1e-5)
     curve = runner.load_metrics("run").query("phase == 'eval'")
     assert list(curve.step) == [9, 19] and list(curve.accuracy) == pytest.approx([each[1] for each in found])
+
+
+def loader(data, size=16, **options):
+    return DataLoader(TensorDataset(*data), size, **options)
+
+
+def run_over(model, batches, optimizer=None, noise=0.0, loss_of=F.cross_entropy):
+    """One pass, which trains if there is an optimizer. Returns the mean loss."""
+    total = count = 0
+    with torch.set_grad_enabled(optimizer is not None):
+        for x, y in batches:
+            loss = loss_of(model(x + noise * torch.randn_like(x)), y)
+            total, count = total + loss.item() * len(y), count + len(y)
+            if optimizer:
+                optimizer.zero_grad(), loss.backward(), optimizer.step()
+    return total / count
+
+
+def trained(batches, epochs=3, model=None, **options):
+    model = network() if model is None else model
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(epochs):
+        run_over(model, batches, optimizer, **options)
+    return model
+
+
+@pytest.mark.parametrize("which", ["its loader", "its data set", "a subset", "its tensors", "another data set"])
+def test_trainings_data_are_known_though_no_sample_comes_twice(which):
+    with watch():
+        model = trained(own := loader(FIRST, shuffle=True), noise=0.1)
+        batches = {
+            "its loader": own,
+            "its data set": DataLoader(own.dataset, 32),
+            "a subset": DataLoader(torch.utils.data.Subset(own.dataset, range(20)), 8),
+            "its tensors": [FIRST],
+            "another data set": loader(SECOND),
+        }[which]
+        loss = run_over(model, batches)
+    assert final("loss") == [pytest.approx(loss) if which == "another data set" else None]
+
+
+def test_two_samplers_may_split_one_data_set():
+    with watch():
+        model = trained(loader(FIRST, sampler=range(40)), noise=0.1)
+        loss = run_over(model, loader(FIRST, sampler=range(40, 64)))
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_an_evaluation_within_an_epoch_does_not_make_its_loader_trainings():
+    with watch():
+        model, first, second = network(), loader(FIRST), loader(SECOND)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in first:
+            F.cross_entropy(model(x + torch.randn_like(x)), y).backward(), optimizer.step()
+            loss = run_over(model, second)
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_one_loop_over_several_sets_does_not_pool_them():
+    with watch():
+        model, found = trained(loader(FIRST)), []
+        for data in (FIRST, SECOND):
+            found.append(run_over(model, [data]))
+    assert final("loss") == pytest.approx(found[1:])
+
+
+def test_a_loop_may_name_its_sets_in_words():
+    with watch():
+        model, found = trained(loader(FIRST)), []
+        for _name, (x, y) in (("Validation set", SECOND), ("Test set", THIRD)):
+            with torch.no_grad():
+                found.append(F.cross_entropy(model(x), y).item())
+    assert final("val_loss", "loss") == pytest.approx(found)
+
+
+@pytest.mark.parametrize("study", ["a few samples", "noise", "each class", "an attack", "a temperature", "dropout"])
+def test_a_study_of_the_trained_model_does_not_replace_its_result(study):
+    x, y = SECOND
+    with watch():
+        model = trained(loader(FIRST), model=nn.Sequential(nn.Dropout(0.1), network())).eval()
+        loss = run_over(model, test_loader := loader(SECOND))
+        if study == "a few samples":
+            run_over(model, [(x[:4], y[:4])])
+        for level in (1, 2) if study == "noise" else ():
+            run_over(model, test_loader, noise=level)
+        for label in range(3) if study == "each class" else ():
+            run_over(model, loader((x[y == label], y[y == label])))
+        for one, label in loader(SECOND, 1) if study == "an attack" else ():
+            wrong = F.cross_entropy(model(one.requires_grad_()), label)
+            model.zero_grad(), wrong.backward()
+        if study == "a temperature":
+            with torch.no_grad():
+                scores = model(x)
+            F.cross_entropy(scores / torch.full([], 2.0, requires_grad=True), y).backward()
+        if study == "dropout":
+            run_over(model.train(), test_loader)
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_the_best_weights_count_once_they_are_loaded_again():
+    with watch():
+        best = copy.deepcopy((model := trained(loader(FIRST), 1)).state_dict())
+        last = run_over(trained(loader(FIRST), model=model), loader(SECOND))
+        model.load_state_dict(best)
+        loss = run_over(model, loader(SECOND))
+    assert loss != last and final("loss") == pytest.approx([loss])
+
+
+def test_a_compiled_models_last_batch_counts():
+    with watch():
+        loss = run_over(trained(loader(FIRST), model=torch.compile(network(), backend="eager")), loader(SECOND))
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_a_wrapper_without_weights_is_the_trained_model():
+    with watch():
+        loss = run_over(nn.Sequential(nn.Identity(), trained(loader(FIRST))), loader(SECOND))
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_held_out_samples_may_all_look_like_trainings():
+    first, second = ((x[:, :1].sign().expand(-1, 6), y) for x, y in (FIRST, SECOND))
+    with watch():
+        loss = run_over(trained(loader(first)), loader(second))
+    assert final("loss") == pytest.approx([loss])
+
+
+LOSSES = {
+    "in bits": lambda out, y: F.cross_entropy(out, y) / 0.693,
+    "two heads": lambda out, y: sum(F.cross_entropy(each, y) for each in (out * 2, out * 3)),
+    "a mean of sums": lambda out, y: F.mse_loss(out, F.one_hot(y, 3).float(), reduction="none").sum(1).mean(),
+    "within another": lambda out, y: 2 * by_hand(out, y),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_function_counts_with_all_its_factors(name):
+    with watch():
+        loss = run_over(trained(loader(FIRST), loss_of=LOSSES[name]), loader(SECOND), loss_of=LOSSES[name])
+    assert final("loss") == pytest.approx([loss])
+    assert (final("accuracy") == [None]) == (name != "in bits")
+
+
+def test_a_term_that_joins_the_loss_late_counts():
+    terms = []
+
+    def loss_of(out, y):
+        return F.cross_entropy(out, y) + out.square().mean() if terms else F.cross_entropy(out, y)
+
+    with watch():
+        model = trained(loader(FIRST), loss_of=loss_of)
+        terms.append("from now on")
+        loss = run_over(trained(loader(FIRST), model=model, loss_of=loss_of), loader(SECOND), loss_of=loss_of)
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_a_sum_in_the_evaluation_is_given_as_trainings_mean():
+    with watch():
+        model = trained(loader(FIRST))
+        loss = run_over(model, loader(SECOND), loss_of=lambda out, y: F.cross_entropy(out, y, reduction="sum") / len(y))
+    assert final("loss") == pytest.approx([loss])
+
+
+def test_a_reference_model_may_run_before_the_loss_is_returned():
+    def loss_of(x):
+        own = model(x)
+        with torch.no_grad():
+            other = reference(x)
+        return -F.logsigmoid(own - other).mean()
+
+    with watch():
+        model, reference = network(), network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(6):
+            loss_of(FIRST[0]).backward(), optimizer.step()
+        with torch.no_grad():
+            losses = [loss_of(x).item() for x, _ in loader(SECOND, 20)]
+    assert final("loss") == pytest.approx([sum(losses) / 2])
+
+
+def masked(out, y):
+    return (
+        F.cross_entropy(out[..., None].expand(-1, -1, 2), torch.stack([y, y * 0], 1), reduction="none")[:, 0]
+    ).mean()
+
+
+@pytest.mark.parametrize(
+    "loss_of", [masked, lambda out, y: F.binary_cross_entropy_with_logits(out[:, 0], 0.9 * (y > 0))]
+)
+def test_padding_and_soft_labels_give_no_accuracy(loss_of):
+    with watch():
+        loss = run_over(trained(loader(FIRST), loss_of=loss_of), loader(SECOND), loss_of=loss_of)
+    assert final("loss", "accuracy", "train_accuracy") == [pytest.approx(loss), None, None]
+
+
+def test_the_accuracy_over_many_pixels():
+    x, y = torch.randn(2, 2, 400, 400), torch.randint(3, (2, 400, 400))
+    with watch():
+        scores = nn.Conv2d(2, 3, 1)(x)
+        F.cross_entropy(scores, y).backward()
+    assert final("train_accuracy") == pytest.approx([(scores.argmax(1) == y).float().mean().item()])

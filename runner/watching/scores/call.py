@@ -7,10 +7,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from runner.watching.scores import samples
+from runner.watching.scores.loaders import Pass
 from runner.watching.scores.objective import Maker
 from runner.watching.scores.places import Place
 from runner.watching.scores.samples import Prints
 from runner.watching.scores.tallies import Tally, Term
+from runner.watching.scores.witness import NO_WEIGHTS, Weights
 
 
 class Scored(NamedTuple):
@@ -26,7 +28,9 @@ class Call:
     model: "weakref.ref[nn.Module] | None"
     first_node: int  # Its graph lies between two numbers. This one is -1 if it has none.
     looks_like_training: bool
-    loader: int  # the number of the one that began last
+    is_in_training_mode: bool
+    latest_pass: Pass | None  # over any loader
+    is_first_in_pass: bool  # So that loader feeds it.
     inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # until `rows` is known
     slots: list[str] = dataclasses.field(default_factory=list)
     shape: tuple[int, ...] = ()  # of the first input
@@ -34,16 +38,26 @@ class Call:
     last_node: int = -1
     outputs: list["weakref.ref[Tensor]"] = dataclasses.field(default_factory=list)
     last_scored: "weakref.ref[Tensor] | None" = None
+    has_returned: bool = False  # the function that makes its loss
     scored: list[Scored] = dataclasses.field(default_factory=list)
     returned: list[tuple[Maker, int, Tensor]] = dataclasses.field(default_factory=list)  # each with its node's number
     place: Place | None = None
-    weights: tuple[int, Tensor | bool] = (0, False)  # see Evaluating.weights
+    outer_loops: list[object] = dataclasses.field(default_factory=list)  # see places.here_in_loops
+    weights: Weights = NO_WEIGHTS  # of the trained model, in an evaluation
+    trained_weights: Weights = NO_WEIGHTS  # as training had left them
     is_added: bool = False  # to the samples that training has seen
+    is_compiled: bool = False  # So its end is not heard.
     is_unheard: bool = False  # Only its loss shows that there was a call.
 
     @property
     def size(self) -> int:
         return self.shape[0] if self.shape else 1
+
+    @property
+    def batch_length(self) -> int:
+        """A recurrent model may take its samples on the second axis. Then the loss has as many rows."""
+        rows = [int(each.tally.rows) for each in self.scored[:1]]
+        return rows[0] if rows and rows[0] in self.shape[:2] else self.size
 
     def prints(self, targets: Tensor | None) -> Prints:
         if self.inputs:

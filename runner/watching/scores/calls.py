@@ -4,29 +4,29 @@ import bisect
 import collections
 import dataclasses
 import functools
-import itertools
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.data import DataLoader
-from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.evidence.notebook import is_plain
 from runner.hooks.events import LossCall, Observer
 from runner.hooks.session import Session
 from runner.torch_compat import nest, private
 from runner.torch_compat.private import Node
-from runner.user_code import Source, user_source
+from runner.user_code import user_source
 from runner.watching.scores import objective, places, samples, tallies
 from runner.watching.scores.call import Call, Scored
 from runner.watching.scores.evaluating import Evaluating
+from runner.watching.scores.loaders import Loaders, Pass
 from runner.watching.scores.objective import Maker, Objective, Returns
 from runner.watching.scores.places import Place
 from runner.watching.scores.tallies import RETURNED, Term
@@ -44,6 +44,7 @@ class Trained:
 
     passes: int = 0
     objective: Objective | None = None
+    losses: set[frozenset[str]] = dataclasses.field(default_factory=set)  # of PyTorch's, that a pass has had
     data_slots: list[str] | None = None  # the inputs that no other model has made
     shape: tuple[int, ...] = ()  # of one sample of the first
 
@@ -61,20 +62,27 @@ class Calls(Observer):
         self._recent: collections.deque[Call] = collections.deque()
         self._undecided: list[Call] = []  # those with a graph
         self._latest: Call | None = None  # while it runs
-        self._loader = 0
-        self._loaders, self._next_loader = WeakIdKeyDictionary(), itertools.count(1)
+        self._loaders = Loaders()
+        self._pass: Pass | None = None
+        self._trains_unheard = False
+        self._last_loss: tuple[Call, weakref.ref[Tensor]] | None = None  # since the latest call began
+        self._wrapped: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
         self._returns = Returns(session.boundary)
-        self._tries: collections.Counter[Source | None] = collections.Counter()
+        self._tries: collections.Counter[object] = collections.Counter()
         session.patches.callback(self._returns.stop)
 
     def loader_starting(self, loader: DataLoader[Any]) -> None:
-        self._loader = self._loaders.setdefault(loader, next(self._next_loader))  # An id would be used again.
+        self._pass = self._loaders.begin(loader)
 
     def forward_began(self, module: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self._returns.stop()
+        self._last_loss = None
         before = self._recent[-1] if self._recent else None
         model = self._session.layout.model_of(module)
-        call = self._latest = self._add(model, torch.is_grad_enabled() and module.training)
+        if model not in self.models and not (torch.is_grad_enabled() and module.training):
+            model = self._trained_within(model)
+        call = self._latest = self._add(model, module.training)
+        call.is_compiled = not (args or kwargs)
         given = nest.tensors(nest.arguments(args, dict(kwargs)))
         tensors = {slot: each for slot, each in given if is_plain(each) and each.dim() and each.numel()}
         call.shape = tuple(next(iter(tensors.values())).shape) if tensors else ()
@@ -98,26 +106,21 @@ class Calls(Observer):
             return
         call.last_node = max(call.last_node, private.next_node_number() - 1)
         call.outputs = [weakref.ref(each) for _, each in nest.tensors(output) if is_plain(each)]
-        trained = self._known_of(call)
-        known = trained.objective if trained else None
-        if call.looks_like_training and trained and trained.passes >= PASSES_READ:
-            return
-        self._heard(call, None, output)
-        if known and known.needs_functions and (call.looks_like_training or known.makers):
-            line = user_source()
-            self._tries[line] += not call.looks_like_training
-            if self._tries[line] <= _MOST_TRIES:
-                self._returns.listen(functools.partial(self._heard_function, call, line))
+        if not self._is_known_training(call):
+            self._heard(call, None, output)
+        self._listen(self._served_by(call))
 
     def loss_computed(self, loss: LossCall) -> None:
         if not (is_plain(loss.input) and is_plain(loss.target)):
             return
+        if self._latest and self._latest.is_compiled:
+            self._latest = None
         call, node = self._call_of(loss.input), loss.result.grad_fn
         if call is None or (node is None and call.looks_like_training):
             return
-        turn = call.scored[-1].term.turn + 1 if call.last_scored and call.last_scored() is loss.input else 0
-        is_same = turn and call.scored[-1].term[:2] == (loss.name, user_source())
-        term, number = Term(loss.name, user_source(), turn if is_same else 0), private.node_number(node) if node else -1
+        if node is not None and call.first_node < 0:  # Something else is fitted to its output, such as a temperature.
+            return
+        term, number = Term(loss.name, user_source()), private.node_number(node) if node else -1
         if call is self._recent[-1]:
             call.last_node = max(call.last_node, number)
         targets = place = None
@@ -125,8 +128,16 @@ class Calls(Observer):
         if not follows_rows and loss.target.numel() >= _FEWEST_TARGETS:
             targets = samples.of_rows([loss.target[None]])
             place = None if call.looks_like_training else places.here(with_split=True)
-        call.last_scored = weakref.ref(loss.input)
-        self._score(call, Scored(term, tallies.of_call(loss), targets, number, place))
+        is_again = targets is None or (call.last_scored and call.last_scored() is loss.input)
+        if is_again and call.scored and (last := call.scored[-1].term)[:2] == term[:2]:
+            term = last._replace(turn=last.turn + 1)
+        call.last_scored, self._last_loss = weakref.ref(loss.input), (call, weakref.ref(loss.result))
+        tally = tallies.of_call(loss)
+        if tally.reduction == "none" and (call.looks_like_training or loss.target.numel() != call.size):
+            # The script may go on to mask some positions out, or to weigh its actions by their rewards.
+            trained = self._known_of(call)
+            tally.has_accuracy &= bool(trained and trained.objective and trained.objective.name)
+        self._score(call, Scored(term, tally, targets, number, place))
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         if not fills_grad:  # It may be part of an evaluation, or lead up to the loss.
@@ -139,6 +150,7 @@ class Calls(Observer):
         if not self._session.is_repeating:
             self.reached += reached
         for call in reached:
+            self._trains_unheard = call.is_unheard
             call.prints(None)
             self.training_places.update([call.place] if call.place else [])
         if len(starts) == 1:
@@ -162,10 +174,24 @@ class Calls(Observer):
             return None
         return self.models.get(model) or (next(reversed(list(self.models.values())), None) if or_alike else None)
 
-    def _add(self, model: nn.Module | None, looks_like_training: bool) -> Call:
+    def _trained_within(self, model: nn.Module) -> nn.Module:
+        """A wrapper that adds no weights, as to normalise the inputs, counts as the model that it holds."""
+        if model not in self._wrapped:
+            weights = set(map(id, model.parameters()))
+            inner = (each for each in model.modules() if each in self.models)
+            same = (each for each in inner if set(map(id, each.parameters())) == weights)
+            self._wrapped[model] = weakref.ref(next(same, model))
+        found = self._wrapped[model]()
+        return model if found is None else found
+
+    def _add(self, model: nn.Module | None, is_in_training_mode: bool) -> Call:
         self._let_go(keep=RECENT_CALLS - 1)
         reference = None if model is None else weakref.ref(model)
-        call = Call(reference, private.next_node_number(), looks_like_training, self._loader)
+        looks_like_training = is_in_training_mode and torch.is_grad_enabled()
+        is_first = self._pass is not None and self._pass.count_call(model, looks_like_training)
+        call = Call(
+            reference, private.next_node_number(), looks_like_training, is_in_training_mode, self._pass, is_first
+        )
         self._recent.append(call)
         if torch.is_grad_enabled():
             self._undecided.append(call)
@@ -188,7 +214,7 @@ class Calls(Observer):
             if _is_output_of({"": predictions}, call):
                 return call
         if not self._recent or self._recent[-1].is_unheard:  # Inductor or TorchScript runs the model, unheard
-            return self._add_unheard()
+            return self._add_unheard() if torch.is_grad_enabled() or self._trains_unheard else None
         *earlier, latest = self._recent
         shapes = {each.shape for each in _alive(latest)}
         rivals = [each for each in earlier if not each.scored and each.model != latest.model]
@@ -199,40 +225,92 @@ class Calls(Observer):
         models = [self._session.layout.model_of(each) for each in self._session.models.values()]
         model = models[0] if len(models) == 1 else None
         start = self._undecided[-1].last_node + 1 if self._undecided else 0
-        call = self._add(model, torch.is_grad_enabled() and (model is None or model.training))
+        call = self._add(model, model is None or model.training)
         call.is_unheard, call.first_node = True, min(call.first_node, start)
         return call
 
     def _score(self, call: Call, scored: Scored) -> None:
         call.scored.append(scored)
-        if call.place is None:
-            call.place = places.here(with_split=not call.looks_like_training)
-            call.weights = call.weights if call.looks_like_training else self.evaluating.weights()
-            call.prints(None)
+        if call.place is not None:
+            return
+        if call.looks_like_training:
+            call.place = places.here(with_split=False)
+        else:
+            call.place, call.outer_loops = places.here_in_loops()
+            call.weights, call.trained_weights = self.evaluating.witness.now(), self.evaluating.witness.as_trained
+        if call.latest_pass and call.first_node < 0:
+            call.latest_pass.is_scored = True
+        call.prints(None)
+
+    def _is_known_training(self, call: Call) -> bool:
+        trained = self._known_of(call)
+        return call.looks_like_training and trained is not None and trained.passes >= PASSES_READ
+
+    def _served_by(self, call: Call) -> Call:
+        """A teacher or a reference model may run between the call that is scored and its loss. Or else this one."""
+        before = self._recent[-2] if len(self._recent) > 1 else None
+        if before is None or call.looks_like_training:
+            return call
+        if before.looks_like_training:
+            return before if call.first_node < 0 else call
+        is_trained = call.model is not None and call.model() in self.models
+        is_open = not before.has_returned and before.model != call.model
+        return before if is_open and not is_trained and self._is_in_maker(before, sys._getframe()) else call
+
+    def _listen(self, call: Call) -> None:
+        trained = self._known_of(call)
+        known = trained.objective if trained else None
+        if known is None or not known.needs_functions or self._is_known_training(call):
+            return
+        if call.looks_like_training or known.makers:
+            origin = user_source(), call.model
+            self._tries[origin] += not call.looks_like_training
+            if self._tries[origin] <= _MOST_TRIES:
+                self._returns.listen(functools.partial(self._heard_function, call, origin))
+
+    def _is_in_maker(self, call: Call, frame: FrameType | None) -> bool:
+        """One of the functions that make this model's loss is running in that frame, or has led to it."""
+        trained = self._known_of(call)
+        makers = {code for code, _ in trained.objective.makers} if trained and trained.objective else set()
+        return frame is not None and any(each.f_code in makers for each, _ in traceback.walk_stack(frame))
 
     def _known_of(self, call: Call) -> Trained | None:
         return self.known(call.model() if call.model else None, or_alike=not call.looks_like_training)
 
     def _heard(self, call: Call, code: CodeType | None, result: object) -> bool:
-        """Whether it is an evaluation's loss."""
+        """Whether there is no more to hear of this call. One of PyTorch's losses that is handed on is heard already."""
         trained = self._known_of(call)
         known = trained.objective if trained else None
         for slot, tensor in objective.numbers_in(result):
             if tensor.grad_fn is not None:
                 call.returned.append(((code, slot), private.node_number(tensor.grad_fn), tensor.detach().clone()))
             if known and (code, slot) in known.makers and not call.looks_like_training:
-                self._score(call, Scored(Term(RETURNED), tallies.of_returned(tensor, call.size, known.is_sum)))
+                is_handed_on = code and known.name and self._last_loss and self._last_loss[1]() is tensor
+                if is_handed_on or (tensor.grad_fn is not None and call.first_node < 0):
+                    return True
+                self._score(call, Scored(Term(RETURNED), tallies.of_returned(tensor, call.batch_length, known.is_sum)))
                 return True
         return False
 
-    def _heard_function(self, call: Call, line: Source | None, code: CodeType, result: object) -> None:
-        if self._heard(call, code, result):
-            self._tries[line] = 0
+    def _heard_function(self, call: Call, origin: object, frame: FrameType, result: object) -> None:
+        if not objective.numbers_in(result):
+            return
+        if not call.looks_like_training:
+            if self._is_in_maker(call, frame.f_back):  # The outermost has the last word.
+                return
+            call = self._last_loss[0] if self._last_loss else call  # It may have called the model several times.
+        if self._heard(call, frame.f_code, result):
+            call.has_returned, self._tries[origin] = True, 0
             self._returns.stop()
 
     def _learn(self, reached: list[Call], root: Node) -> None:
         pairs = [(call, model) for call in reached if call.model and (model := call.model()) is not None]
         fresh = {model: call for call, model in reversed(pairs)}
+        names = frozenset(each.term.name for call in reached for each in call.scored if each.node >= 0)
+        for trained in filter(None, map(self.models.get, fresh)):
+            if names not in trained.losses:  # A new stage has begun.
+                trained.losses.add(names)
+                trained.passes = 0
         fresh = {model: call for model, call in fresh.items() if self.models.get(model, Trained()).passes < PASSES_READ}
         if not fresh:
             return
@@ -243,7 +321,9 @@ class Calls(Observer):
             returned[number].append(maker)
         found = objective.read(root, losses, returned, lambda node: bool(_reached(reached, [node])))
         for model, call in fresh.items():
-            trained = self.models.setdefault(model, Trained(data_slots=call.slots, shape=call.shape[1:]))
+            trained = self.models.setdefault(
+                model, Trained(losses={names}, data_slots=call.slots, shape=call.shape[1:])
+            )
             trained.passes += 1
             trained.objective = found
         for call in reached:  # What training has made of a sum tells what an evaluation makes of it.

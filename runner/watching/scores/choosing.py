@@ -15,6 +15,8 @@ MOST_SETS = 32  # that get a name of their own
 RECURRING = 0.5  # If this share of training's samples come again, a set of them could not have gone unrecognised.
 # Held-out data have duplicates of training samples too. Their share may be this large, if we know it for held-out:
 MOST_SEEN, MOST_SEEN_IF_UNSURE = 0.5, 0.05
+SMALLEST_TEST_SET = 0.25  # of the validation set. A smaller one is a few samples that the script looks at.
+FEWEST_SAMPLES = 8  # Fewer, with no loader and no name, are a look at some samples and no data set.
 _BY_CHANCE = 2  # samples that may be taken for seen in any set
 
 
@@ -29,12 +31,19 @@ class Evaluation:
     split: str  # what the script calls the data, or ''
     figures: dict[str, list[float]]  # each metric's total and count
     is_per_row: bool  # a loss that training only sums is given for each sample
+    updates: int  # that training had made
+    data_set: int  # the number of what its loader draws from; 0 without a loader
+    is_trainings_set: bool  # Training has drawn from that too.
+    size: int  # the rows that were scored
     content: int  # the same for the same samples; 0 if they are not known
     samples: int  # that could be compared with training's
     seen: float  # of those
     has_seen_batch: bool  # a whole batch was training's
     recurrence: float  # see Seen.recurrence
+    knows_all_samples: bool  # that training has seen
+    is_in_training_mode: bool
     is_swapped: bool  # the weights were not those that training had left, as with an average of them
+    is_replaced: bool  # the model has other weights at the end of the step
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -55,10 +64,8 @@ def over_ranks(ranks: list[list[Evaluation]]) -> list[Evaluation]:
             for name, pair in each.figures.items():
                 earlier.figures[name] = [a + b for a, b in zip(earlier.figures.get(name, [0, 0]), pair)]
             earlier.content, earlier.samples = earlier.content + each.content, earlier.samples + each.samples
-            earlier.seen, earlier.has_seen_batch = (
-                earlier.seen + each.seen,
-                earlier.has_seen_batch or each.has_seen_batch,
-            )
+            earlier.size, earlier.seen = earlier.size + each.size, earlier.seen + each.seen
+            earlier.has_seen_batch |= each.has_seen_batch
     return list(joined.values())
 
 
@@ -69,6 +76,7 @@ class _Set:
     name: str
     latest: Evaluation
     times: int = 0
+    is_in_pieces: bool = False  # Steps without training cut it up, as those of an attack do.
 
 
 class Chooser:
@@ -89,13 +97,15 @@ class Chooser:
         held_out, sure = _held_out(own)
         if self._followed in own and self._followed not in held_out:
             self._followed = self._last = None
-        if self._followed not in held_out and (self._followed is None or self._followed.times < 2):
-            choices = held_out if len(held_out) == 1 else sorted(sure, key=lambda each: each.latest.split != VALIDATION)
-            self._followed = next(iter(choices), self._followed)
-        tests = [each for each in sure if each.latest.split == TEST]
-        final = [each for each in sure if each.latest.split != VALIDATION]
-        if tests or final or self._followed in sets:
-            self._last = (tests or final)[-1] if final else self._followed
+        if self._last in own and self._last not in held_out:
+            self._last = self._followed
+        choices = held_out if len(held_out) == 1 else sorted(sure, key=lambda each: each.latest.split != VALIDATION)
+        if choices and self._followed not in held_out and _gives_way(self._followed, choices[0]):
+            self._followed = choices[0]
+        if self._followed and (test := _test_set(sure, self._followed)):
+            self._last = test
+        elif self._followed in sets:
+            self._last = self._followed
         metrics: dict[str, float] = {}
         for each in sets:
             if each is self._followed:
@@ -122,18 +132,22 @@ class Chooser:
         found: list[_Set] = []
         for by_place, each in zip(_keys(evaluations), evaluations):
             by_content = (each.model, each.content, each.is_swapped)
-            known = [self._sets.get(by_content) if each.content else None, self._sets.get(by_place)]
+            known = [self._sets.get(by_place), self._sets.get(by_content) if each.content else None]
+            if known[0] and (known[0].latest.content, known[0].latest.is_swapped) != (each.content, each.is_swapped):
+                known.reverse()
             own = next((it for it in known if it and it not in found), None) or _Set(self._new_name(each), each)
             if not own.times:
-                self._sets[by_content] = own
+                self._sets.setdefault(by_content, own)
             self._sets[by_place] = own
+            before = own.latest
+            own.is_in_pieces = own.times > 0 and before.updates == each.updates and before.content != each.content
             own.latest, own.times = each, own.times + 1
             found.append(own)
         return found
 
     def _new_name(self, evaluation: Evaluation) -> str:
         wanted = evaluation.where if evaluation.is_trained else f"{evaluation.model}:{evaluation.where}"
-        taken = {each.name for each in self._sets.values()}
+        taken = {each.name for each in (*self._sets.values(), *self._named.values())}
         numbered = (f"{wanted}#{number}" for number in itertools.count(2))
         return next(name for name in itertools.chain([wanted], numbered) if name not in taken)
 
@@ -144,22 +158,52 @@ def _keys(evaluations: list[Evaluation]) -> list[tuple[str, str, int]]:
     return [(each.model, each.place, next(turns[each.model, each.place])) for each in evaluations]
 
 
+def _gives_way(followed: _Set | None, other: _Set) -> bool:
+    """A set that was evaluated once, earlier in training, may have been a mere check."""
+    return followed is None or (followed.times < 2 and followed.latest.updates < other.latest.updates)
+
+
+def _test_set(sure: list[_Set], followed: _Set) -> _Set | None:
+    """Scripts also end by studying their model: on a few samples, on noisy ones, on each class."""
+    first = followed.latest
+    others = [each for each in sure if each is not followed and each.latest.split != VALIDATION]
+    others = [each for each in others if each.latest.size >= SMALLEST_TEST_SET * first.size]
+    others = [each for each in others if not first.data_set or each.latest.data_set != first.data_set]
+    if first.split == TEST or not others:
+        return None
+    if named := [each for each in others if each.latest.split == TEST]:
+        return named[0]
+    return others[0] if len(others) == 1 and (first.split == VALIDATION or others[0].latest.data_set) else None
+
+
 def _held_out(sets: list[_Set]) -> tuple[list[_Set], list[_Set]]:
-    """Those that nothing marks as training data. And among them, those that are known to be none."""
+    """Those that something speaks for, if only a loader of their own. And among them, those that are known to be."""
     least = min((each.latest.share_seen for each in sets if each.latest.samples), default=0.0)
     # Where one set is seen far more than another, training's samples can be recognised.
     recognised = [each for each in sets if _is_seen(each.latest, min(2 * least + MOST_SEEN_IF_UNSURE, MOST_SEEN))]
     held_out, sure = [], []
-    for each in [each for each in sets if each not in recognised]:
+    for each in [each for each in sets if each not in recognised and not each.is_in_pieces]:
         latest = each.latest
-        is_proved = bool(latest.samples) and (latest.recurrence > RECURRING or bool(recognised))
-        is_sure = is_proved or latest.split in (VALIDATION, TEST)
+        is_a_set = latest.size >= FEWEST_SAMPLES or bool(latest.data_set)
+        can_compare = is_a_set and bool(latest.samples) and latest.knows_all_samples
+        is_proved = can_compare and (latest.recurrence > RECURRING or bool(recognised))
+        is_named = latest.split in (VALIDATION, TEST)
         is_called_training = latest.split == TRAIN and not (is_proved and len(sets) - len(recognised) == 1)
-        if is_called_training or (not is_sure and _is_seen(latest, MOST_SEEN_IF_UNSURE)) or _has_rival(each, sets):
+        is_loaded_by_training = latest.is_trainings_set and not (is_named and is_proved)
+        if is_called_training or is_loaded_by_training or _has_rival(each, sets):
             continue
-        held_out.append(each)
-        sure += [each] if is_sure else []
-    return held_out, sure
+        if is_proved or is_named or (latest.data_set and not _is_seen(latest, MOST_SEEN_IF_UNSURE)):
+            held_out.append(each)
+            sure += [each] if is_proved or is_named else []
+    held_out = [each for each in held_out if not _has_sibling(each, held_out)]
+    return held_out, [each for each in sure if each in held_out]
+
+
+def _has_sibling(own: _Set, sets: list[_Set]) -> bool:
+    """One loop goes over several sets that nothing tells apart. They may as well be the pieces of one."""
+    first = own.latest
+    alike = [each.latest for each in sets if each is not own and each.latest.split == first.split]
+    return any((each.model, each.place) == (first.model, first.place) and not _is_repeat(each, first) for each in alike)
 
 
 def _is_seen(evaluation: Evaluation, share: float) -> bool:
@@ -168,11 +212,16 @@ def _is_seen(evaluation: Evaluation, share: float) -> bool:
 
 
 def _has_rival(own: _Set, sets: list[_Set]) -> bool:
-    """The same samples gave other figures in this step. Then only the weights that training has left count."""
+    """The same samples gave other figures in this step. Then the weights that the model keeps count."""
     first = own.latest
     twins = [each.latest for each in sets if each is not own and first.content and each.latest.content == first.content]
     differing = [each for each in twins if not _are_close(first.metrics, each.metrics)]
-    return any(first.is_swapped or not each.is_swapped for each in differing)
+    return any(_distance(each) <= _distance(first) for each in differing)
+
+
+def _distance(evaluation: Evaluation) -> tuple[bool, bool, bool]:
+    """From the model as the script would use it."""
+    return evaluation.is_in_training_mode, evaluation.is_replaced, evaluation.is_swapped
 
 
 def _is_repeat(first: Evaluation, second: Evaluation) -> bool:

@@ -1,65 +1,73 @@
 """Add up a step's evaluations: one for each model and each data set. Each waits for its device once, as it ends."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from runner.torch_compat import private
 from runner.user_code import Source
 from runner.watching.metrics import Number
 from runner.watching.scores import places
 from runner.watching.scores.call import Call, Scored
 from runner.watching.scores.choosing import Evaluation
+from runner.watching.scores.loaders import Pass, TrainingData
 from runner.watching.scores.objective import Objective
 from runner.watching.scores.places import Place
 from runner.watching.scores.samples import Seen
 from runner.watching.scores.tallies import RETURNED, Tally, Term
+from runner.watching.scores.witness import Weights, Witness
 
-MOST_EVALUATIONS = 16  # in one step; more are no data sets, but pieces that we cannot put together
+MOST_PLACES = 16  # that evaluate in one step
+MOST_AT_ONE_PLACE = 8  # More are no data sets, but pieces that we cannot put together.
 FEWEST_TO_RECOGNISE = 8  # samples of a batch, for it to be one of training's if all of them have been seen
-_WITNESS_VALUES = 16
-
-
-class Witness(NamedTuple):
-    """A few values of one weight, as training has left them."""
-
-    weight: "weakref.ref[Tensor]"
-    values: Tensor
-
-    @classmethod
-    def of(cls, weight: Tensor) -> "Witness":
-        return cls(weakref.ref(weight), _first_values(weight).clone())
 
 
 class _Key(NamedTuple):
     model: "weakref.ref[nn.Module]"
     place: Place
-    loader: int
-    version: int  # of the weights, which a script may load one after the other
     pick: int  # One output may be scored on several of its parts, as on a graph's masks.
 
 
 @dataclasses.dataclass
 class _Sums:
+    """Of one model on one data set."""
+
+    latest_pass: Pass | None
+    is_fed: bool  # by that pass
+    outer_loops: list[object]
+    weights: Weights
     is_swapped: Tensor | bool
+    is_in_training_mode: bool
     terms: dict[Term, Tally] = dataclasses.field(default_factory=dict)
     content: Tensor | int = 0  # the same for the same samples, in any order
+    size: int = 0
     samples: int = 0
     seen: Tensor | int = 0
     has_seen_batch: Tensor | bool = False
 
+    def goes_on_with(self, call: Call) -> bool:
+        """Another loader, other weights, or the next round of an outer loop begin another evaluation."""
+        own, other = self.latest_pass, call.latest_pass
+        if (own and own.loader) != (other and other.loader) or call.weights.version != self.weights.version:
+            return False
+        return (self.is_fed and own is other) or call.outer_loops == self.outer_loops
+
 
 class Evaluating:
     def __init__(self) -> None:
-        self.seen = Seen()
-        self.witness: Witness | None = None
-        self._sums: dict[_Key, _Sums] = {}
+        self._sums: dict[_Key, list[_Sums]] = {}
+        self.updates = 0  # that training has made
+        self.begin_again()
 
     def __bool__(self) -> bool:
         return bool(self._sums)
+
+    def begin_again(self) -> None:
+        """Another model is trained from here on."""
+        self.seen, self.training_data, self.witness = Seen(), TrainingData(), Witness()
 
     def add(self, call: Call) -> None:
         if call.model is None or call.place is None:
@@ -67,12 +75,12 @@ class Evaluating:
         picks = [each for each in call.scored if each.targets is not None and not each.term.turn]
         groups = [[each] for each in picks] if len(picks) > 1 and _are_alike(picks) else [call.scored]
         for pick, group in enumerate(groups):
-            key = _Key(call.model, group[0].place or call.place, call.loader, call.weights[0], pick)
-            if key not in self._sums and len(self._sums) > MOST_EVALUATIONS:
-                return
-            sums = self._sums.setdefault(key, _Sums(call.weights[1]))
+            sums = self._sums_for(call, _Key(call.model, group[0].place or call.place, pick))
+            if sums is None:
+                continue
             for term, tally, *_ in group:
                 sums.terms[term] = sums.terms.get(term, Tally()) + tally
+            sums.size += int(group[0].tally.rows)
             prints = call.prints(group[0].targets)
             for part in prints:
                 if part is not None:  # A tensor of one number on the CPU can be added to one on any device.
@@ -82,15 +90,6 @@ class Evaluating:
                 if len(flags) >= FEWEST_TO_RECOGNISE:
                     sums.has_seen_batch = flags.all() | sums.has_seen_batch
 
-    def weights(self) -> tuple[int, Tensor | bool]:
-        """A version of the trained model's weights, and whether they are others than training has left."""
-        weight = self.witness.weight() if self.witness else None
-        if weight is None or self.witness is None:
-            return 0, False
-        now, then = _first_values(weight), self.witness.values
-        is_swapped = (now != then).any() if (now.shape, now.device) == (then.shape, then.device) else False
-        return private.version_of(weight), is_swapped
-
     def take(
         self,
         training_lines: set[Source],
@@ -99,11 +98,13 @@ class Evaluating:
     ) -> list[Evaluation]:
         """`about` gives a model's name, whether it is the trained one, and what its loss is made of."""
         all_sums, self._sums = self._sums, {}
-        if len(all_sums) > MOST_EVALUATIONS:
+        if len(all_sums) > MOST_PLACES:
             return []
-        chance, recurrence = self.seen.chance(), self.seen.recurrence()
+        chance, recurrence, weights = self.seen.chance(), self.seen.recurrence(), self.witness.now()
         found: list[Evaluation] = []
-        for key, sums in all_sums.items():
+        for key, sums in [
+            (key, each) for key, own in all_sums.items() if len(own) <= MOST_AT_ONE_PLACE for each in own
+        ]:
             name, is_trained, objective = about(key.model())
             figures, is_per_row = _figures(sums.terms, objective, has_other_ranks)
             if not figures:
@@ -113,7 +114,11 @@ class Evaluating:
             own = [line for line in lines if line not in training_lines]
             telling = [line for line in own if line not in others] or own
             where = places.written((telling or lines)[0]) if lines else "evaluation"
-            named = [key.place.split, *map(places.split_named_in, telling)]
+            feed = sums.latest_pass if sums.is_fed else None
+            feed = None if feed and self.training_data.is_epoch(feed) else feed
+            named = [key.place.split, feed.split if feed else "", *map(places.split_named_in, telling)]
+            if int(sums.seen) and self.seen.has_few_kinds():  # Then held-out samples look like training's too.
+                sums.samples, sums.seen, sums.has_seen_batch = 0, 0, False
             found.append(
                 Evaluation(
                     model=name,
@@ -123,15 +128,35 @@ class Evaluating:
                     split=next(filter(None, named), ""),
                     figures=figures,
                     is_per_row=is_per_row,
+                    updates=self.updates,
+                    data_set=feed.drawn if feed else 0,
+                    is_trainings_set=bool(feed and self.training_data.holds(feed)),
                     content=int(sums.content),
+                    size=sums.size,
                     samples=sums.samples,
                     seen=max(int(sums.seen) - chance * sums.samples, 0) / (1 - chance),
                     has_seen_batch=bool(sums.has_seen_batch),
                     recurrence=recurrence - chance,
+                    knows_all_samples=not self.seen.is_full,
+                    is_in_training_mode=sums.is_in_training_mode,
                     is_swapped=bool(sums.is_swapped),
+                    is_replaced=bool(sums.weights.differ_from(weights)),
                 )
             )
         return found
+
+    def _sums_for(self, call: Call, key: _Key) -> _Sums | None:
+        """None past a limit, which `take` sees too."""
+        if key not in self._sums and len(self._sums) > MOST_PLACES:
+            return None
+        own = self._sums.setdefault(key, [])
+        if len(own) > MOST_AT_ONE_PLACE:
+            return None
+        if not own or not own[-1].goes_on_with(call):
+            is_swapped = call.weights.differ_from(call.trained_weights)
+            origin = call.latest_pass, call.is_first_in_pass, call.outer_loops
+            own.append(_Sums(*origin, call.weights, is_swapped, call.is_in_training_mode))
+        return own[-1]
 
 
 def _are_alike(picks: list[Scored]) -> bool:
@@ -162,8 +187,6 @@ def _figures(
     if len(judged) == 1:
         found["accuracy"] = judged[0].right, judged[0].judged
     numbers = {name: [float(total), float(count)] for name, (total, count) in found.items()}
+    if math.isnan(numbers.get("accuracy", [0])[0]):
+        del numbers["accuracy"]
     return {name: pair for name, pair in numbers.items() if pair[1]}, is_per_row
-
-
-def _first_values(weight: Tensor) -> Tensor:
-    return weight.detach()[(0,) * (weight.dim() - 1)][:_WITNESS_VALUES] if weight.dim() else weight.detach()

@@ -24,6 +24,7 @@ _FACTORS = ("Mul", "Div", "Neg")
 # A loss that is written by hand is of the same kind as one of PyTorch's if it has such an op.
 _KINDS = {"cross_entropy": "LogSoftmax", "nll_loss": "LogSoftmax", "mse_loss": "Pow", "l1_loss": "Abs"}
 _NEAR = 16  # nodes that are looked at for that op
+_MAKE_NO_LOSS = {"torch", *sys.stdlib_module_names}  # of their own; they hand one on
 MOST_RETURNS = 5000  # of any function, that are heard after one call of a model
 _MOST_SLOTS = 32
 
@@ -39,7 +40,7 @@ class Objective:
 
     @property
     def needs_functions(self) -> bool:
-        return not self.name and not any(code is None for code, _ in self.makers)
+        return not any(code is None for code, _ in self.makers)
 
 
 def read(
@@ -70,7 +71,7 @@ def read(
             continue
         is_sum |= not has_factor and op == "Sum" and nodes.shape_of(inputs[0]) not in ([], [1])
         inputs = list(filter(has_data, inputs)) if len(inputs) > 1 else inputs
-        waiting += [(each, is_whole and len(inputs) == 1, has_factor or is_factor) for each in inputs]
+        waiting += [(each, is_whole and len(inputs) == 1, has_factor or is_factor or op == "Mean") for each in inputs]
     own = [losses.get(private.node_number(node)) for node in terms]
     known = [each for each in own if each]
     if known and len(known) == len(own) and len({term for term, _ in known}) == 1:
@@ -107,7 +108,7 @@ class Returns:
         self._left = 0
         private.never_compile_alone(Returns._on_event)
 
-    def listen(self, heard: Callable[[CodeType, object], None]) -> None:
+    def listen(self, heard: Callable[[FrameType, object], None]) -> None:
         self.stop()
         if sys.getprofile() is None:
             self._hook, self._left = functools.partial(self._on_event, heard), MOST_RETURNS
@@ -118,11 +119,19 @@ class Returns:
             sys.setprofile(None)
         self._hook = None
 
-    def _on_event(self, heard: Callable[[CodeType, object], None], frame: FrameType, event: str, value: object) -> None:
+    def _on_event(
+        self, heard: Callable[[FrameType, object], None], frame: FrameType, event: str, value: object
+    ) -> None:
         if event != "return" or frame.f_code.co_filename.startswith(OURS):
             return
         self._left -= 1
         if self._left < 0:
             sys.setprofile(None)
-        elif value is not None and not frame.f_globals.get("__name__", "").startswith("torch."):
-            self._boundary.call(heard, frame.f_code, value)
+        elif value is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in _MAKE_NO_LOSS:
+            self._boundary.call(_tell_unless_ours, heard, frame, value)
+
+
+def _tell_unless_ours(heard: Callable[[FrameType, object], None], frame: FrameType, value: object) -> None:
+    """We handle the loss too, and some of our calls are of code that has no file."""
+    if frame.f_back and not frame.f_back.f_code.co_filename.startswith(OURS):
+        heard(frame, value)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 
-from runner.evidence.notebook import is_plain
 from runner.hooks.due import parameters_of
 from runner.hooks.events import Observer
 from runner.hooks.session import Session
@@ -22,9 +21,7 @@ from runner.watching.scores import choosing
 from runner.watching.scores.call import Call
 from runner.watching.scores.calls import Calls, Trained
 from runner.watching.scores.choosing import Chooser, Evaluation
-from runner.watching.scores.evaluating import Witness
 from runner.watching.scores.objective import Objective
-from runner.watching.scores.samples import Seen
 from runner.watching.scores.tallies import RETURNED, Tally, Term
 from runner.watching.steps import Steps
 
@@ -66,11 +63,7 @@ class Scores(Observer):
         if optimizer not in self._trains:
             self._trains[optimizer] = self._is_training(optimizer)
         if self._trains[optimizer]:
-            weight = self._evaluating.witness.weight() if self._evaluating.witness else None
-            if weight is None or weight.grad is None:
-                moved = (each for each in parameters_of(optimizer) if each.grad is not None)
-                weight = next((each for each in moved if is_plain(each) and each.numel()), None)
-            self._evaluating.witness = None if weight is None else Witness.of(weight)
+            self._evaluating.witness.after_update(self._models)
             self._add_samples()
         self._has_stepped = True
 
@@ -150,16 +143,21 @@ class Scores(Observer):
     def _begin_again(self) -> None:
         self._conclude(self._session.step_number)  # what this step has evaluated of the earlier model
         self._models, self._size, self._recent, self._has_begun = weakref.WeakSet(), 0, {}, True
-        self._evaluating.seen, self._evaluating.witness = Seen(), None
+        self._evaluating.begin_again()
         self._chooser.begin_again()
         self._beginnings.add(self._session.step_number)
 
     def _add_samples(self) -> None:
         seen = self._evaluating.seen
-        for call in [each for each in self._reached if not each.is_added and not seen.is_full]:
+        self._evaluating.updates += 1
+        for call in [each for each in self._reached if not each.is_added]:
             call.is_added = True
-            if call.rows is not None or call.scored:
-                seen.add(call.prints(call.scored[0].targets if call.scored else None))
+            began = call.latest_pass if call.is_first_in_pass else None
+            if began:
+                self._evaluating.training_data.add(began)
+            if (call.rows is not None or call.scored) and not seen.is_full:
+                length = began.length if began and self._evaluating.training_data.holds(began) else 0
+                seen.add(call.prints(call.scored[0].targets if call.scored else None), length)
         self._calls.wants_prints = not seen.is_full
 
     def _terms(self) -> dict[tuple[object, Term], Tally]:
@@ -177,7 +175,7 @@ class Scores(Observer):
         if len(judged) != 1 or (judged[0].is_binary and self._is_adversarial):
             return None
         right, count = judged[0].right, judged[0].judged
-        return right / count if isinstance(count, Tensor) or count else None
+        return right / count if isinstance(count, Tensor) or (count and not math.isnan(right)) else None
 
     def _add_recent(self, loss: Number | None, accuracy: Number | None) -> None:
         if self._is_repeated:  # A step of L-BFGS is many, and has no noise to average out.
@@ -195,9 +193,10 @@ class Scores(Observer):
 
     def _recent_means(self) -> dict[str, float]:
         try:
-            return {name: math.fsum(map(float, each)) / len(each) for name, each in self._recent.items()}
+            means = {name: math.fsum(map(float, each)) / len(each) for name, each in self._recent.items()}
         except (RuntimeError, ValueError, OverflowError):  # a GPU that has failed, or infinities of both signs
             return {}
+        return {name: value for name, value in means.items() if name != "accuracy" or not math.isnan(value)}
 
     def _conclude(self, step: int) -> None:
         self._calls.end_step()

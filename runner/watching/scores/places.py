@@ -6,7 +6,7 @@ import itertools
 import linecache
 import os
 import re
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from runner.user_code import Source, user_frames, variables_of
@@ -14,10 +14,11 @@ from runner.values import as_list
 
 TRAIN, VALIDATION, TEST = "train", "val", "test"
 _SPLITS = {
-    TRAIN: re.compile(r"train(ing)?(set|data|loader)?|trn"),
-    VALIDATION: re.compile(r"(val|valid|validation|dev)(set|data|loader)?"),
-    TEST: re.compile(r"test(ing)?(set|data|loader)?"),
+    TRAIN: re.compile(r"[xy]?train(ing)?(set|data|loader)?|trn|[xy]tr"),
+    VALIDATION: re.compile(r"[xy]?(val|valid|validation|dev)(set|data|loader)?|[xy]va|held|heldout|holdout"),
+    TEST: re.compile(r"[xy]?test(ing)?(set|data|loader)?|[xy]te"),
 }
+_LONGEST_LABEL = 16  # as "Validation set". A longer string is a sample's text or its file.
 
 
 class Place(NamedTuple):
@@ -30,36 +31,59 @@ class Place(NamedTuple):
 
 
 def here(with_split: bool) -> Place:
+    return here_in_loops()[0] if with_split else Place(_calls(list(user_frames())), "")
+
+
+def here_in_loops() -> tuple[Place, list[object]]:
+    """Also what the outer loops stand at. The innermost one goes over batches, and the others over data sets."""
     frames = list(user_frames())
-    split = ""
-    for frame in frames if with_split else ():
-        if not split and (names := _loop_variables(frame.f_code, frame.f_lasti)):
-            values = map(variables_of(frame).get, names)
-            words = [each.lower() for each in values if type(each) is str]
-            split = next((name for word in words for name, form in _SPLITS.items() if form.fullmatch(word)), "")
-    return Place(tuple((frame.f_code, frame.f_lasti, frame.f_lineno) for frame in reversed(frames)), split)
+    loops: list[list[object]] = []  # the values of each one's variables, innermost first
+    for frame in frames:
+        if own := _loop_variables(frame.f_code, frame.f_lasti):
+            variables = variables_of(frame)
+            loops += [list(map(variables.get, names)) for names in reversed(own)]
+    labels = [each for loop in loops for each in loop if type(each) is str and len(each) <= _LONGEST_LABEL]
+    split = next(filter(None, map(_split_in, labels)), "")
+    outer = [each if type(each) in (str, int, float) else id(each) for loop in loops[1:] for each in loop]
+    return Place(_calls(frames), split), outer
 
 
 def split_named_in(line: Source) -> str:
-    """As by `evaluate(model, train_loader)`. Empty if it names none, or several."""
-    code = linecache.getline(line.file, line.line).partition("#")[0]
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+", code)]
-    named = [name for name, form in _SPLITS.items() if any(map(form.fullmatch, words))]
-    return named[0] if len(named) == 1 else ""
+    """As by `evaluate(model, train_loader)`."""
+    return _split_in(linecache.getline(line.file, line.line).partition("#")[0])
+
+
+def split_held_as(things: list[object]) -> str:
+    """By the names of the script's variables that hold one of them."""
+    wanted = set(map(id, things))
+    variables = [each for frame in user_frames() for each in variables_of(frame).items()]
+    return _split_in(" ".join(str(name) for name, value in variables if id(value) in wanted))
 
 
 def written(line: Source) -> str:
     return f"{os.path.basename(line.file)}:{line.line}"
 
 
+def _calls(frames: list[FrameType]) -> tuple[tuple[CodeType, int, int], ...]:
+    return tuple((frame.f_code, frame.f_lasti, frame.f_lineno) for frame in reversed(frames))
+
+
 @functools.lru_cache(maxsize=1024)
-def _loop_variables(code: CodeType, instruction: int) -> list[str]:
-    """Of the `for` loops around an instruction."""
+def _split_in(text: str) -> str:
+    """Empty if it names none, or several."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
+    named = [name for name, form in _SPLITS.items() if any(map(form.fullmatch, words))]
+    return named[0] if len(named) == 1 else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop_variables(code: CodeType, instruction: int) -> list[list[str]]:
+    """Of each `for` loop around an instruction, outermost first."""
     instructions = list(dis.get_instructions(code))
-    names: list[str] = []
+    names: list[list[str]] = []
     for number, each in enumerate(instructions):
         if each.opname == "FOR_ITER" and each.offset < instruction < each.argval:
             following = instructions[number + 1 :]
             assigning = itertools.takewhile(lambda it: it.opname.startswith(("STORE", "UNPACK", "EXT")), following)
-            names += [name for it in assigning if it.opname.startswith("STORE") for name in as_list(it.argval)]
+            names.append([name for it in assigning if it.opname.startswith("STORE") for name in as_list(it.argval)])
     return names

@@ -35,7 +35,12 @@ def of_rows(inputs: list[Tensor]) -> Tensor:
 
 def _of_one(tensor: Tensor) -> Tensor:
     some = tensor.detach()[(slice(MOST_ROWS), *_thinning(tensor.shape[1:]))]
-    return _of_some(some) if len(some) <= _ROWS_AT_ONCE else torch.cat([*map(_of_some, some.split(_ROWS_AT_ONCE))])
+    if len(some) <= _ROWS_AT_ONCE:
+        return _of_some(some)
+    prints = torch.empty(len(some), dtype=torch.int64, device=some.device)  # Many small parts would split the heap.
+    for part, rows in zip(prints.split(_ROWS_AT_ONCE), some.split(_ROWS_AT_ONCE)):
+        part.copy_(_of_some(rows))
+    return prints
 
 
 def _of_some(rows: Tensor) -> Tensor:
@@ -62,6 +67,8 @@ class Seen:
     def __init__(self) -> None:
         self._table: Tensor | None = None
         self._added = 0
+        self._largest_set = 0  # of those that have been gone through: a batch, or a loader's
+        self._loaders_set = 0
         self._has_targets = False
         self._recent: collections.deque[Tensor] = collections.deque(maxlen=_RECENT_BATCHES)
 
@@ -69,7 +76,8 @@ class Seen:
     def is_full(self) -> bool:
         return self._added >= MOST_ADDED
 
-    def add(self, prints: Prints) -> None:
+    def add(self, prints: Prints, out_of: int) -> None:
+        """`out_of` is the length of their data set, or 0."""
         parts = [each for each in prints if each is not None]
         if not parts:
             return
@@ -78,6 +86,8 @@ class Seen:
                 self._table = torch.zeros(2**_BITS, dtype=torch.bool, device=parts[0].device)
         self._has_targets |= prints.targets is not None
         self._added += len(parts[0])
+        self._loaders_set = out_of or self._loaders_set
+        self._largest_set = max(self._largest_set, len(parts[0]), min(self._loaders_set, self._added))
         places = list(map(self._places, parts))
         self._recent.append(functools.reduce(torch.logical_and, map(self._table.take, places)))
         for each in places:
@@ -93,6 +103,10 @@ class Seen:
     def chance(self) -> float:
         """That a new sample finds its flag set. This waits for the device, as does `recurrence`."""
         return 0.0 if self._table is None else int(self._table[: 2**16].count_nonzero()) / 2**16
+
+    def has_few_kinds(self) -> bool:
+        """Most samples of one data set look the same, as single tokens do."""
+        return self._table is not None and 2 * int(self._table.count_nonzero()) < self._largest_set
 
     def recurrence(self) -> float:
         """The share of the latest training samples that had been seen before. Augmentation keeps it near zero."""

@@ -1,6 +1,7 @@
 """One call of a loss, as sums over its samples. They hold no graph and no batch, and nothing here waits for a GPU."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from runner.user_code import Source
 from runner.watching.metrics import Number, number
 
 RETURNED = "returned"  # in place of a loss function's name: a number that a model or a function has returned
+_LABELS_AT_ONCE = 2**18
 _BY_CLASS = ("cross_entropy", "nll_loss")
 _THRESHOLDS = {"binary_cross_entropy": 0.5, "binary_cross_entropy_with_logits": 0.0}
 
@@ -20,7 +22,7 @@ class Term(NamedTuple):
 
     name: str
     line: Source | None = None
-    turn: int = 0  # how often these very predictions have been scored before, as by mixup
+    turn: int = 0  # how often this line has scored the same call before, as for mixup or for several heads
 
 
 @dataclasses.dataclass
@@ -57,10 +59,12 @@ def of_call(call: LossCall) -> Tally:
         axis = min(scores.dim() - 1, 1)
         tally.elements, tally.is_binary = float(scores.numel() // scores.shape[axis]), scores.shape[axis] == 2
         if not labels.is_floating_point() and scores.dim() == labels.dim() + 1:
-            _count(tally, scores.argmax(axis) == labels, labels != call.options.get("ignore_index", -100))
+            for some, own in _parts(scores, labels):
+                _count(tally, some.argmax(axis) == own, own != call.options.get("ignore_index", -100))
             tally.elements = tally.judged
     elif call.name in _THRESHOLDS and scores.dim() and scores.numel() == len(scores):
         _count(tally, (scores > _THRESHOLDS[call.name]) == labels, (labels == 0) | (labels == 1))
+        tally.right = _either(tally.judged == tally.elements, tally.right, math.nan)  # A soft label is no class.
         tally.is_binary = True
     if reduction == "batchmean":
         tally.elements = rows
@@ -77,8 +81,18 @@ def of_returned(loss: Tensor, rows: int, is_sum: bool) -> Tally:
     return Tally(total, float(rows), float(rows), 1.0, reduction="sum" if is_sum else "mean")
 
 
+def _parts(scores: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """So that what is computed for each label takes little memory. The classes stay on the second axis."""
+    if labels.numel() <= _LABELS_AT_ONCE:
+        return [(scores, labels)]
+    axis = labels.shape.index(max(labels.shape))
+    length = max(labels.shape[axis] * _LABELS_AT_ONCE // labels.numel(), 1)
+    return list(zip(scores.split(length, axis + (axis > 0)), labels.split(length, axis)))
+
+
 def _count(tally: Tally, right: Tensor, counted: Tensor) -> None:
-    tally.right, tally.judged, tally.has_accuracy = number((right & counted).sum()), number(counted.sum()), True
+    tally.right, tally.judged = tally.right + number((right & counted).sum()), tally.judged + number(counted.sum())
+    tally.has_accuracy = True
 
 
 def _either(condition: Tensor | bool, chosen: Number, other: Number) -> Number:
