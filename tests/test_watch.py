@@ -169,7 +169,7 @@ def test_the_held_out_loss_has_the_scale_that_training_gives_to_a_sum(divisor):
         model = nn.Linear(4, 4)
         (F.mse_loss(model(X), X, reduction="sum") / divisor).backward()
         with torch.no_grad():
-            mean = F.mse_loss(model(X + 1), X).item()
+            mean = F.mse_loss(model(X + 1), X + 2).item()
     assert runner.load_metrics(session).query("phase == 'eval'").loss.item() == pytest.approx(mean * 32 / divisor)
 
 

@@ -35,6 +35,7 @@ class Call:
     slots: list[str] = dataclasses.field(default_factory=list)
     shape: tuple[int, ...] = ()  # of the first input
     rows: Tensor | None = None  # the fingerprints of its samples
+    labels: Tensor | None = None  # see samples.of_labels
     last_node: int = -1
     outputs: list["weakref.ref[Tensor]"] = dataclasses.field(default_factory=list)
     last_scored: "weakref.ref[Tensor] | None" = None

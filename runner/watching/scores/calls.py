@@ -35,7 +35,6 @@ RECENT_CALLS = 3  # among which a loss looks for the one whose output it scores
 PASSES_READ = 3  # a model's first, which show what its loss is made of
 MOST_HELD_VALUES = 2**16  # Smaller inputs are kept until a loss asks for their fingerprints, which few calls need.
 _MOST_TRIES = 3  # calls from one line after which no loss function has returned, as when an agent acts
-_FEWEST_TARGETS = 16  # for their fingerprint to tell one batch from another
 
 
 @dataclasses.dataclass
@@ -64,7 +63,7 @@ class Calls(Observer):
         self._latest: Call | None = None  # while it runs
         self._loaders = Loaders()
         self._pass: Pass | None = None
-        self._trains_unheard = False
+        self._trains_heard = False
         self._last_loss: tuple[Call, weakref.ref[Tensor]] | None = None  # since the latest call began
         self._wrapped: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
         self._returns = Returns(session.boundary)
@@ -125,7 +124,7 @@ class Calls(Observer):
             call.last_node = max(call.last_node, number)
         targets = place = None
         follows_rows = bool(call.shape) and loss.target.numel() % call.size == 0
-        if not follows_rows and loss.target.numel() >= _FEWEST_TARGETS:
+        if not follows_rows and loss.target.numel() >= samples.FEWEST_TARGETS:
             targets = samples.of_rows([loss.target[None]])
             place = None if call.looks_like_training else places.here(with_split=True)
         is_again = targets is None or (call.last_scored and call.last_scored() is loss.input)
@@ -133,6 +132,8 @@ class Calls(Observer):
             term = last._replace(turn=last.turn + 1)
         call.last_scored, self._last_loss = weakref.ref(loss.input), (call, weakref.ref(loss.result))
         tally = tallies.of_call(loss)
+        if self.evaluating.wants_labels and not call.scored and loss.target.dim() and loss.target.numel():
+            call.labels = samples.of_labels(loss.target, are_classes=tally.has_accuracy)
         if tally.reduction == "none" and (call.looks_like_training or loss.target.numel() != call.size):
             # The script may go on to mask some positions out, or to weigh its actions by their rewards.
             trained = self._known_of(call)
@@ -150,7 +151,7 @@ class Calls(Observer):
         if not self._session.is_repeating:
             self.reached += reached
         for call in reached:
-            self._trains_unheard = call.is_unheard
+            self._trains_heard = not call.is_unheard
             call.prints(None)
             self.training_places.update([call.place] if call.place else [])
         if len(starts) == 1:
@@ -214,7 +215,7 @@ class Calls(Observer):
             if _is_output_of({"": predictions}, call):
                 return call
         if not self._recent or self._recent[-1].is_unheard:  # Inductor or TorchScript runs the model, unheard
-            return self._add_unheard() if torch.is_grad_enabled() or self._trains_unheard else None
+            return self._add_unheard() if torch.is_grad_enabled() or not self._trains_heard else None
         *earlier, latest = self._recent
         shapes = {each.shape for each in _alive(latest)}
         rivals = [each for each in earlier if not each.scored and each.model != latest.model]
@@ -307,8 +308,10 @@ class Calls(Observer):
         pairs = [(call, model) for call in reached if call.model and (model := call.model()) is not None]
         fresh = {model: call for call, model in reversed(pairs)}
         names = frozenset(each.term.name for call in reached for each in call.scored if each.node >= 0)
-        for trained in filter(None, map(self.models.get, fresh)):
-            if names not in trained.losses:  # A new stage has begun.
+        for model, call in fresh.items():
+            if (
+                call.looks_like_training and (trained := self.models.get(model)) and names not in trained.losses
+            ):  # A new stage has begun.
                 trained.losses.add(names)
                 trained.passes = 0
         fresh = {model: call for model, call in fresh.items() if self.models.get(model, Trained()).passes < PASSES_READ}

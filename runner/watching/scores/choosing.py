@@ -39,6 +39,7 @@ class Evaluation:
     samples: int  # that could be compared with training's
     seen: float  # of those
     has_seen_batch: bool  # a whole batch was training's
+    looks_new: bool  # though training's samples may not have come twice
     recurrence: float  # see Seen.recurrence
     knows_all_samples: bool  # that training has seen
     is_in_training_mode: bool
@@ -177,7 +178,7 @@ def _test_set(sure: list[_Set], followed: _Set) -> _Set | None:
 
 
 def _held_out(sets: list[_Set]) -> tuple[list[_Set], list[_Set]]:
-    """Those that something speaks for, if only a loader of their own. And among them, those that are known to be."""
+    """Those with a loader of their own, or new samples and labels. And among them, those that are known to be."""
     least = min((each.latest.share_seen for each in sets if each.latest.samples), default=0.0)
     # Where one set is seen far more than another, training's samples can be recognised.
     recognised = [each for each in sets if _is_seen(each.latest, min(2 * least + MOST_SEEN_IF_UNSURE, MOST_SEEN))]
@@ -192,7 +193,8 @@ def _held_out(sets: list[_Set]) -> tuple[list[_Set], list[_Set]]:
         is_loaded_by_training = latest.is_trainings_set and not (is_named and is_proved)
         if is_called_training or is_loaded_by_training or _has_rival(each, sets):
             continue
-        if is_proved or is_named or (latest.data_set and not _is_seen(latest, MOST_SEEN_IF_UNSURE)):
+        looks_new = is_a_set and latest.looks_new
+        if is_proved or is_named or ((latest.data_set or looks_new) and not _is_seen(latest, MOST_SEEN_IF_UNSURE)):
             held_out.append(each)
             sure += [each] if is_proved or is_named else []
     held_out = [each for each in held_out if not _has_sibling(each, held_out)]

@@ -12,11 +12,11 @@ from runner.user_code import Source
 from runner.watching.metrics import Number
 from runner.watching.scores import places
 from runner.watching.scores.call import Call, Scored
-from runner.watching.scores.choosing import Evaluation
+from runner.watching.scores.choosing import MOST_SEEN, RECURRING, Evaluation
 from runner.watching.scores.loaders import Pass, TrainingData
 from runner.watching.scores.objective import Objective
 from runner.watching.scores.places import Place
-from runner.watching.scores.samples import Seen
+from runner.watching.scores.samples import Prints, Seen
 from runner.watching.scores.tallies import RETURNED, Tally, Term
 from runner.watching.scores.witness import Weights, Witness
 
@@ -47,6 +47,8 @@ class _Sums:
     samples: int = 0
     seen: Tensor | int = 0
     has_seen_batch: Tensor | bool = False
+    labels: int = 0
+    seen_labels: Tensor | int = 0
 
     def goes_on_with(self, call: Call) -> bool:
         """Another loader, other weights, or the next round of an outer loop begin another evaluation."""
@@ -68,6 +70,12 @@ class Evaluating:
     def begin_again(self) -> None:
         """Another model is trained from here on."""
         self.seen, self.training_data, self.witness = Seen(), TrainingData(), Witness()
+        self.seen_labels, self._samples_recur = Seen(), False
+
+    @property
+    def wants_labels(self) -> bool:
+        """They are compared only as long as the samples cannot tell."""
+        return not (self._samples_recur or self.seen_labels.is_full)
 
     def add(self, call: Call) -> None:
         if call.model is None or call.place is None:
@@ -89,6 +97,8 @@ class Evaluating:
                 sums.samples, sums.seen = sums.samples + len(flags), sums.seen + flags.sum()
                 if len(flags) >= FEWEST_TO_RECOGNISE:
                     sums.has_seen_batch = flags.all() | sums.has_seen_batch
+            if (flags := self.seen_labels.flags(Prints(call.labels))) is not None:
+                sums.labels, sums.seen_labels = sums.labels + len(flags), sums.seen_labels + flags.sum()
 
     def take(
         self,
@@ -101,6 +111,7 @@ class Evaluating:
         if len(all_sums) > MOST_PLACES:
             return []
         chance, recurrence, weights = self.seen.chance(), self.seen.recurrence(), self.witness.now()
+        self._samples_recur = recurrence - chance > RECURRING
         found: list[Evaluation] = []
         for key, sums in [
             (key, each) for key, own in all_sums.items() if len(own) <= MOST_AT_ONE_PLACE for each in own
@@ -136,6 +147,7 @@ class Evaluating:
                     samples=sums.samples,
                     seen=max(int(sums.seen) - chance * sums.samples, 0) / (1 - chance),
                     has_seen_batch=bool(sums.has_seen_batch),
+                    looks_new=self._looks_new(sums),
                     recurrence=recurrence - chance,
                     knows_all_samples=not self.seen.is_full,
                     is_in_training_mode=sums.is_in_training_mode,
@@ -144,6 +156,14 @@ class Evaluating:
                 )
             )
         return found
+
+    def _looks_new(self, sums: _Sums) -> bool:
+        """Where no sample has come twice, training may draw fresh ones, or change them as it goes."""
+        if self.seen.has_come_round or self.seen_labels.is_full:
+            return False
+        if int(sums.seen_labels) > MOST_SEEN * sums.labels:
+            return bool(sums.samples) and self.seen_labels.has_few_kinds()
+        return bool(sums.samples or sums.labels)
 
     def _sums_for(self, call: Call, key: _Key) -> _Sums | None:
         """None past a limit, which `take` sees too."""

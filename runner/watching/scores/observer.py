@@ -22,6 +22,7 @@ from runner.watching.scores.call import Call
 from runner.watching.scores.calls import Calls, Trained
 from runner.watching.scores.choosing import Chooser, Evaluation
 from runner.watching.scores.objective import Objective
+from runner.watching.scores.samples import Prints
 from runner.watching.scores.tallies import RETURNED, Tally, Term
 from runner.watching.steps import Steps
 
@@ -155,8 +156,10 @@ class Scores(Observer):
             began = call.latest_pass if call.is_first_in_pass else None
             if began:
                 self._evaluating.training_data.add(began)
+            length = began.length if began and self._evaluating.training_data.holds(began) else 0
+            if call.labels is not None:
+                self._evaluating.seen_labels.add(Prints(call.labels), 0)
             if (call.rows is not None or call.scored) and not seen.is_full:
-                length = began.length if began and self._evaluating.training_data.holds(began) else 0
                 seen.add(call.prints(call.scored[0].targets if call.scored else None), length)
         self._calls.wants_prints = not seen.is_full
 

@@ -16,6 +16,7 @@ _BITS = 22  # of a place in the table, which takes 4 MB
 MOST_ADDED = 2**20  # samples; then a fifth of the flags are set, and more would blur the answer
 MOST_COLUMNS = 256  # values of a sample that count
 MOST_ROWS = 2**16  # of one batch
+FEWEST_TARGETS = 16  # for their fingerprint to tell one batch from another
 _ROWS_AT_ONCE = 1024
 _RECENT_BATCHES = 16
 _ODD = 0x2545F4914F6CDD1D
@@ -31,6 +32,13 @@ class Prints(NamedTuple):
 def of_rows(inputs: list[Tensor]) -> Tensor:
     """The inputs are of one length, and on one device."""
     return functools.reduce(lambda total, more: total * _ODD + more, map(_of_one, inputs))
+
+
+def of_labels(labels: Tensor, are_classes: bool) -> Tensor | None:
+    """Augmentation mostly leaves them as they are. One class says nothing of its sample, but a batch of them does."""
+    if not are_classes or labels.numel() > len(labels):
+        return of_rows([labels])
+    return of_rows([labels[None]]) if len(labels) >= FEWEST_TARGETS else None
 
 
 def _of_one(tensor: Tensor) -> Tensor:
@@ -75,6 +83,11 @@ class Seen:
     @property
     def is_full(self) -> bool:
         return self._added >= MOST_ADDED
+
+    @property
+    def has_come_round(self) -> bool:
+        """A loader has given its samples a second time, whether or not they looked the same."""
+        return 0 < self._loaders_set < self._added
 
     def add(self, prints: Prints, out_of: int) -> None:
         """`out_of` is the length of their data set, or 0."""
