@@ -374,6 +374,13 @@ def test_one_loop_over_several_sets_does_not_pool_them():
     assert final("loss") == pytest.approx(found[1:])
 
 
+def test_one_line_may_evaluate_a_validation_set_and_then_a_test_set():
+    with watch():
+        model = trained(loader(FIRST))
+        found = [run_over(model, loader(SECOND)), run_over(model, loader(THIRD))]
+    assert final("val_loss", "loss") == pytest.approx(found)
+
+
 def test_a_loop_may_name_its_sets_in_words():
     with watch():
         model, found = trained(loader(FIRST)), []

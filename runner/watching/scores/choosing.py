@@ -26,8 +26,8 @@ class Evaluation:
 
     model: str
     is_trained: bool  # the model
-    place: str  # all the lines that led to it
-    where: str  # the one that tells it from the others
+    place: str  # all the calls that led to it
+    where: str  # the line that tells it from the others
     split: str  # what the script calls the data, or ''
     figures: dict[str, list[float]]  # each metric's total and count
     is_per_row: bool  # a loss that training only sums is given for each sample

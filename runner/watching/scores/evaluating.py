@@ -134,7 +134,7 @@ class Evaluating:
                 Evaluation(
                     model=name,
                     is_trained=is_trained,
-                    place=" ".join([*map(places.written, lines), key.place.split]),
+                    place=key.place.text,
                     where=f"{where}:{key.place.split}" if key.place.split else where,
                     split=next(filter(None, named), ""),
                     figures=figures,

@@ -29,6 +29,13 @@ class Place(NamedTuple):
     def lines(self) -> list[Source]:
         return [Source(code.co_filename, line) for code, _, line in self.calls]
 
+    @property
+    def text(self) -> str:
+        """The same on every rank."""
+        return " ".join(
+            [*(f"{code.co_name}:{line}:{instruction}" for code, instruction, line in self.calls), self.split]
+        )
+
 
 def here(with_split: bool) -> Place:
     return here_in_loops()[0] if with_split else Place(_calls(list(user_frames())), "")
