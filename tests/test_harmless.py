@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from support import ROOT, finish, python, record, start, wait_for
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, TensorDataset
 from watching import Net, assert_untouched
 
@@ -68,6 +69,7 @@ def busy_loop(model, session):
     torch.manual_seed(1)
     nn.init.orthogonal_(nn.Linear(2, 2).weight)
     model.load_state_dict(copy.deepcopy(model).state_dict())
+    torch.utils.swap_tensors(torch.ones(1), torch.ones(2))
     handle = model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", init_scale=4.0)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
@@ -100,7 +102,7 @@ DOOR_FUNCTIONS = {
     *("_forward", "_Without.__call__", "between_graphs.<locals>.run", "is_compiling", "ForwardHooks._op"),
     "OpMode.__torch_function__",
     *("hearing_of_parts.<locals>.registering", "hearing_of_parts.<locals>.restoring"),
-    *("hearing_of_calls.<locals>.before", "_build", "_initialise", "_count", "Writes._load"),
+    *("hearing_of_calls.<locals>.before", "_build", "_initialise", "_count", "Writes._load", "_swap"),
     *("labelling.<locals>.format_stack", "UsersHooks._before_sum", "Returns._on_event"),
     *("Attached.step", "Attached.grads_ready", "Attached.set_samples", "Attached._open", "Watching.set_samples"),
     "_note_built.<locals>.<lambda>",  # a finaliser, whose exception Python itself would pass over
@@ -367,6 +369,93 @@ def test_every_tensor_can_still_be_resized(way):
     assert all(each.untyped_storage().resizable() for each in (x, y, output, model.weight, model.weight.grad))
 
 
+@pytest.fixture
+def conversions_swap():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("way", ["watch", "attach"])
+@pytest.mark.parametrize(
+    ("how", "moment"),  # Loading drops the gradients, so no loop does that before its step.
+    [("convert", "forward"), ("convert", "backward"), ("convert", "step"), ("load", "forward"), ("load", "step")],
+)
+def test_weights_can_be_swapped_at_any_moment_and_their_rows_stay_true(way, moment, how, conversions_swap):
+    def fit(way):
+        torch.manual_seed(0)
+        model, norms = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), []
+        optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model[0].weight
+
+        def passed(now):
+            if now == moment and how == "convert":
+                model.to(torch.float32 if weight.dtype == torch.float64 else torch.float64)
+            elif now == moment:
+                model.load_state_dict({name: each * 0.9 for name, each in model.state_dict().items()})
+
+        with session_of(way, model) as session:
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(X.to(weight.dtype))  # whose graph is dropped at once
+                passed("forward")
+                F.cross_entropy(model(X.to(weight.dtype)), Y).backward()
+                norms.append(weight.grad.norm().item())
+                passed("backward")
+                optimizer.step()
+                passed("step")
+                if way == "attach":
+                    session.step()
+        passed(moment)  # while the closed session is still there
+        return norms, weight.tolist()
+
+    norms, weight = fit("plain")
+    assert fit(way) == (norms, weight) and not failures()
+    assert list(runner.load("run", kind="param_grad", target="0").query("slot == 'weight'").norm) == pytest.approx(
+        norms
+    )
+    weights = evidence.read(Path("run")).weights
+    assert len(weights) == 4 and all(each.held and each.reached and each.changed for each in weights)
+
+
+@pytest.mark.parametrize("way", ["watch", "attach"])
+@pytest.mark.parametrize("classes", [3, 50_000])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_what_a_model_is_given_and_returns_is_freed_when_it_would_be_unwatched(way, classes, by_hand):
+    def alive(way):
+        model, found = nn.Sequential(nn.Tanh(), nn.Linear(4, classes)), []
+        with session_of(way, model) as session:
+            for keeps_output in (False, True):
+                output = model(given := X + 1)
+                memory = [StorageWeakRef(each.untyped_storage()) for each in (given, output)]
+                loss = -output.log_softmax(1).gather(1, Y[:, None]).mean() if by_hand else F.cross_entropy(output, Y)
+                given, output = None, output if keeps_output else None
+                found.append([not each.expired() for each in memory])
+                loss.backward()
+                if way == "attach":
+                    session.step()
+        return found, (output.argmax(1) != Y).float().mean().item()
+
+    (found, error), (expected, _) = alive(way), alive("plain")
+    assert found == expected == [[False, False], [False, True]] and not failures()
+    if classes == 3:
+        assert [each.error for each in evidence.read(Path("run")).losses[0].samples] == pytest.approx([error] * 2)
+    else:
+        assert evidence.read(Path("run")).losses[0].shape == [len(X), classes]
+
+
+@pytest.mark.parametrize("way", ["watch", "attach"])
+def test_an_optimizer_may_be_built_before_its_lazy_layers_have_shapes(way):
+    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
+    with session_of(way, model) as session:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad(), F.cross_entropy(model(X), Y).backward(), optimizer.step()
+            if way == "attach":
+                session.step()
+    (found,) = evidence.read(Path("run")).optimizers
+    assert not failures() and (found.steps, found.parameters, found.foreign) == (3, 6, 0)
+
+
 @pytest.mark.parametrize("way", ["watch", "attach"])
 @pytest.mark.parametrize("argument", [torch.tensor(0.5), 0.5, lambda: 0.5], ids=["loss", "number", "function"])
 @pytest.mark.parametrize("changes", [[], [{"target": ".", "kind": "param_grad", "action": "scale", "factor": 2}]])
@@ -400,6 +489,7 @@ def test_quantized_weights_train_as_they_do_unwatched(way):
                 optimizer.zero_grad(), F.cross_entropy(model(X), Y).backward(), optimizer.step()
                 if way == "attach":
                     session.step()
+            model.cpu()  # which swaps a quantized weight
         return model[2].weight.tolist()
 
     assert fit(way) == fit("plain")
@@ -430,6 +520,7 @@ for way in ("plain", "watch", "attach"):
             model[0].weight.grad.mul_(0.1), optimizer.step()
             if way == "attach":
                 session.step()
+        model.cpu()
     print(*norms)
 """)
     result = python("train.py", env={"GLOO_SOCKET_IFNAME": "lo"})

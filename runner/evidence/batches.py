@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from runner.evidence import excerpts, fingerprints
-from runner.evidence.calls import Batch, Calls, Site
+from runner.evidence.calls import Batch, Calls, Given, Site
 from runner.evidence.fingerprints import Rows, Stream
 from runner.evidence.notebook import MOST_VALUES, Notebook
 from runner.record.stats import moments
@@ -30,6 +31,15 @@ class Alignment(NamedTuple):
     offset: int
 
 
+class _Sequence(NamedTuple):
+    """The beginning of an input in which the targets may be found."""
+
+    input: int
+    shape: tuple[int, ...]  # of the whole
+    is_float: bool
+    values: fingerprints.Values
+
+
 class Batches:
     def __init__(self, notebook: Notebook, calls: Calls) -> None:
         self.alignments: dict[Site, Alignment | None] = {}
@@ -37,6 +47,7 @@ class Batches:
         self._streams: dict[Site, Stream] = {}
         self._looks: collections.Counter[Site] = collections.Counter()
         self._latest: Rows | None = None
+        self._sequences: list[_Sequence] = []  # of the latest batch
         self._changed: set[Site] = set()
         calls.on_batch.append(self._keep)
         calls.on_target.append(self._keep_target)
@@ -47,11 +58,13 @@ class Batches:
         with np.errstate(all="ignore"):
             return site in self._streams and bool(fingerprints.of(self._streams[site]).repeats)
 
-    def _keep(self, batch: Batch) -> None:
-        self._latest = None
-        if not batch.inputs:
+    def _keep(self, batch: Batch, arguments: Given) -> None:
+        self._latest, self._sequences = None, []
+        if not arguments.inputs:
             return
-        given = batch.inputs[0].detach()
+        if self._looks[batch.site] < ALIGNED_BATCHES:
+            self._sequences = _sequences_among(arguments.inputs)
+        given = arguments.inputs[0].detach()
         stream = self._streams.setdefault(batch.site, Stream(list(given.shape), given.is_floating_point()))
         stride = -(-len(given) // (ROWS if stream.batches else FIRST_ROWS))
         width = given.numel() // len(given)
@@ -73,7 +86,7 @@ class Batches:
         if rows is None:
             return
         if self._looks[site] < ALIGNED_BATCHES:
-            found = _alignment(batch.inputs, target, ignored)
+            found = _alignment(self._sequences, target, ignored)
             self.alignments[site] = found if self.alignments.get(site, found) == found else None
             self._looks[site] += 1
         if target.numel() % rows.batch_size == 0:
@@ -113,28 +126,30 @@ def _training_site(site: Site, streams: dict[Site, Stream]) -> Site | None:
     return max(own or alike, key=lambda each: each.record.last_step, default=None)
 
 
-def _alignment(inputs: list[Tensor], target: Tensor, ignored: int | None) -> Alignment | None:
+def _sequences_among(inputs: list[Tensor]) -> list[_Sequence]:
+    return [
+        _Sequence(index, each.shape, each.is_floating_point(), _array(each.detach()[:ROWS, : MOST_COLUMNS + 1]))
+        for index, each in enumerate(inputs[:4])
+        if each.dim() == 2 or (each.dim() == 3 and each.numel() <= MOST_VALUES)  # whose excerpt may be as large
+    ]
+
+
+def _alignment(sequences: list[_Sequence], target: Tensor, ignored: int | None) -> Alignment | None:
     """A shift by one comes first, since a model may be given both a sequence and what leads up to it."""
     found = [
-        Alignment(index, axis, offset)
-        for index, given in enumerate(inputs[:4])
-        for axis, offset in _shifts(given.detach(), target, ignored)
+        Alignment(given.input, axis, offset) for given in sequences for axis, offset in _shifts(given, target, ignored)
     ]
     return min(found, key=lambda each: each.offset != 1, default=None)
 
 
-def _shifts(given: Tensor, target: Tensor, ignored: int | None) -> Iterator[tuple[int, int]]:
-    if given.dim() not in (2, 3) or given.is_floating_point() != target.is_floating_point():
+def _shifts(given: _Sequence, target: Tensor, ignored: int | None) -> Iterator[tuple[int, int]]:
+    rows, positions, *features = given.shape
+    lost = int(target.numel() != math.prod(given.shape))  # positions that the loss cuts off the front
+    shape = (rows, positions - lost, *features)
+    if given.is_float != target.is_floating_point() or target.numel() != math.prod(shape):
         return
-    if given.dim() == 3 and given.numel() > MOST_VALUES:  # whose excerpt would be as large
-        return
-    lost = 0  # positions that the loss cuts off the front
-    if target.numel() != given.numel():
-        if target.numel() != given[:, 1:].numel():
-            return
-        lost = 1
-    wanted = _array(target.reshape(len(given), given.shape[1] - lost, *given.shape[2:])[:ROWS, :MOST_COLUMNS])
-    values = _array(given[:ROWS, : MOST_COLUMNS + lost])
+    wanted = _array(target.reshape(shape)[:ROWS, :MOST_COLUMNS])
+    values = given.values[:, : MOST_COLUMNS + lost]
     for axis in (1,) if lost else (1, 0):
         for offset in (0, 1, 2, -1):
             length = min(wanted.shape[axis], values.shape[axis] - offset)

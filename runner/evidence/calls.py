@@ -3,16 +3,17 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from runner.evidence import origins
-from runner.evidence.notebook import Notebook, is_plain, is_sampled
+from runner.evidence.notebook import MOST_VALUES, Notebook, is_plain, is_sampled
 from runner.evidence.origins import Line, source_of
 from runner.hooks.events import Observer
-from runner.torch_compat import nest, nodes
+from runner.torch_compat import nest, nodes, private, references
 from runner.torch_compat.private import Node
 from runner.trace.evidence import Call, Layer
 from runner.user_code import user_source
@@ -21,6 +22,7 @@ MOST_SITES = 32
 MOST_AWAITED = 5000  # calls from one line, for which we look whether backward reaches them
 MOST_LAYERS = 2000
 OUTPUT = "hookrunner.output"  # in a node's metadata: a model returned its tensor
+_SAMPLED = "hookrunner.sampled"  # likewise: which sampled call did
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _SETTINGS = ("p", "momentum", "batch_first", "bidirectional")
@@ -33,7 +35,33 @@ class Site:
     record: Call
     model: "weakref.ref[nn.Module]"
     calls_in_step: int = 0
-    last_input: "weakref.ref[Tensor] | None" = None
+    last_input: references.Reference | None = None
+
+
+class Given(NamedTuple):
+    """The arguments of a sampled call. They may be another model's activations, so they are held only as it begins."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    inputs: list[Tensor]
+
+
+class Output:
+    """What a sampled call has returned. It keeps neither that tensor nor its graph alive."""
+
+    def __init__(self, tensor: Tensor, node: Node) -> None:
+        self._mark = node.metadata[_SAMPLED] = object()
+        self._reference = references.to(tensor)
+        with private.unseen_by_checkpoint():
+            self._copy = tensor.detach().clone() if tensor.numel() <= MOST_VALUES else None
+
+    def was_made_by(self, node: Node) -> bool:
+        return node is not None and node.metadata.get(_SAMPLED) is self._mark
+
+    def values(self) -> Tensor | None:
+        """Those of a large one are known only while the loop itself keeps it, and has not overwritten it."""
+        tensor = self._reference()
+        return tensor.detach() if tensor is not None and self.was_made_by(tensor.grad_fn) else self._copy
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,16 +70,13 @@ class Batch:
 
     site: Site
     step: int
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-    inputs: list[Tensor]
-    output: Tensor | None = None  # the first that is more than one number
+    output: Output | None = None  # the first that is more than one number, if it has a graph
     has_target: bool = False
 
 
 class Calls(Observer):
     def __init__(self, notebook: Notebook) -> None:
-        self.on_batch: list[Callable[[Batch], None]] = []
+        self.on_batch: list[Callable[[Batch, Given], None]] = []
         self.on_target: list[Callable[[Batch, Tensor, int | None], None]] = []  # with the label that is ignored
         self.sites: list[Site] = []
         self.site: Site | None = None  # of the latest call
@@ -87,8 +112,9 @@ class Calls(Observer):
         if self.batch is None and not is_awaited:
             return
         outputs = [tensor for _, tensor in nest.tensors(output) if is_plain(tensor)]
-        if self.batch:
-            self.batch.output = next((tensor for tensor in outputs if tensor.numel() > 1), None)
+        main = next((tensor for tensor in outputs if tensor.numel() > 1), None)
+        if self.batch and main is not None and main.grad_fn is not None:
+            self.batch.output = Output(main, main.grad_fn)
         for tensor in outputs:
             node: Node = tensor.grad_fn
             if node is not None:
@@ -176,10 +202,10 @@ class Calls(Observer):
         inputs = [tensor for _, tensor in given if is_plain(tensor) and tensor.dim() and tensor.numel()]
         if inputs:
             site.record.repeats += bool(site.calls_in_step and site.last_input and site.last_input() is inputs[0])
-            site.last_input = weakref.ref(inputs[0])
-        self.batch = Batch(site, self._notebook.step, args, kwargs, inputs)
+            site.last_input = references.to(inputs[0])
+        self.batch = Batch(site, self._notebook.step)
         for listener in self.on_batch:
-            listener(self.batch)
+            listener(self.batch, Given(args, kwargs, inputs))
 
 
 def _drops(module: nn.Module) -> bool:

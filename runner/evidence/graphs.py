@@ -83,13 +83,13 @@ def described(graph: list[Node], notebook: Notebook) -> list[evidence.Node]:
     return found
 
 
-def handwritten(loss_nodes: list[Node], output: Tensor) -> Handwritten | None:
+def handwritten(loss_nodes: list[Node], output: Tensor, maker: Node) -> Handwritten | None:
     """The constant that meets the model's output nearest to it: by a difference, a product, or as an index."""
     for node in reversed(loss_nodes):
         op = nodes.op_of(node)
         if OUTPUT in node.metadata:
             continue
-        if found := _from_residual(node, output):
+        if found := _from_residual(node, output, maker):
             return found
         constant = _constant_of(node) if op == "Mul" else None
         if constant is not None and constant.numel() == output.numel() and _is_fed_directly(node):
@@ -101,18 +101,18 @@ def handwritten(loss_nodes: list[Node], output: Tensor) -> Handwritten | None:
     return None
 
 
-def _from_residual(node: Node, output: Tensor) -> Handwritten | None:
+def _from_residual(node: Node, output: Tensor, maker: Node) -> Handwritten | None:
     """A subtraction saves nothing, but the square or the absolute value after it saves the difference."""
     if nodes.op_of(node) not in ("Pow", "Abs") or nodes.op_of(difference := inputs_of(node)[0]) != "Sub":
         return None
     sides = inputs_of(difference)
     residual = nodes.saved(node, "self")
-    if len(sides) != 1 or _before_reshapes(sides[0]) is not _before_reshapes(output.grad_fn):
+    if len(sides) != 1 or _before_reshapes(sides[0]) is not _before_reshapes(maker):
         return None
     if residual is None or residual.numel() != output.numel() or residual.numel() > MOST_VALUES:
         return None
     sign = 1 if difference.next_functions[0][0] is not None else -1
-    return Handwritten(difference, output.detach() - sign * residual.reshape(output.shape), True)
+    return Handwritten(difference, output - sign * residual.reshape(output.shape), True)
 
 
 def _is_fed_directly(node: Node) -> bool:

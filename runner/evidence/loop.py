@@ -23,6 +23,7 @@ from runner.evidence.notebook import Notebook, is_plain, is_sampled
 from runner.evidence.optimizers import Known, Optimizers, parameters_of, rate_of
 from runner.evidence.origins import Line, source_of
 from runner.hooks.events import Observer
+from runner.torch_compat import references
 from runner.torch_compat.private import version_of
 from runner.trace.evidence import Clipping, Loader, Scheduler
 from runner.user_code import user_source
@@ -36,8 +37,8 @@ _SCHEDULE = ("step_size", "gamma", "T_max", "T_0", "total_steps", "total_iters",
 class _Gradients:
     """What has happened to one optimizer's gradients since its last step."""
 
-    witness: "weakref.ref[Tensor] | None" = None
-    left: "weakref.ref[Tensor] | None" = None  # the witness's gradient after the last step
+    witness: references.Reference | None = None
+    left: references.Reference | None = None  # the witness's gradient after the last step
     left_version: int = 0
     was_cleared: bool = True
     is_unsure: bool = False  # it may have been zeroed in place, on a device that we do not wait for
@@ -125,8 +126,8 @@ class Loop(Observer):
         # A pass from another line is there for its own sake, as for an adversarial example.
         used = set(state.passes)
         record.cleared_unused += sum(count for line, count in state.wasted.items() if line in used or not used)
-        state.witness = None if witness is None else weakref.ref(witness)
-        state.left = None if gradient is None else weakref.ref(gradient)
+        state.witness = None if witness is None else references.to(witness)
+        state.left = None if gradient is None else references.to(gradient)
         state.left_version = 0 if gradient is None else version_of(gradient)
         state.was_cleared, state.is_unsure, state.is_filled = state.left is None, False, False
         self._settle(state)

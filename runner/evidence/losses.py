@@ -94,7 +94,7 @@ class Losses(Observer):
                 options[name] = float(value)
             elif is_plain(value) and value.dim() <= 1 and value.numel() <= _MOST_CLASS_WEIGHTS:
                 options[name] = value.detach().float().reshape(-1).tolist()
-        return self._new_loss(key, call.name, line, call.input, call.target, options)
+        return self._new_loss(key, call.name, line, call.input, call.input.grad_fn, call.target, options)
 
     def _new_loss(
         self,
@@ -102,10 +102,11 @@ class Losses(Observer):
         name: str,
         line: Line,
         predicted: Tensor,
+        maker: Node | None,
         target: Tensor,
         options: dict[str, float | str | list[float]],
     ) -> Loss:
-        feeding = list(itertools.islice(graphs.walk(predicted.grad_fn), MOST_FEEDING_NODES))
+        feeding = list(itertools.islice(graphs.walk(maker), MOST_FEEDING_NODES))
         loss = self._losses[key] = Loss(
             name,
             source_of(line),
@@ -115,7 +116,7 @@ class Losses(Observer):
             target_shape=list(target.shape),
             target_is_float=target.is_floating_point(),
             options=options,
-            input_needs_grad=predicted.requires_grad,
+            input_needs_grad=predicted.requires_grad or maker is not None,
             target_needs_grad=target.requires_grad,
             graph=graphs.described(feeding, self._notebook),
             target_origin=nodes.shape_of_base(target),
@@ -156,17 +157,19 @@ class Losses(Observer):
         call.result.grad_fn.register_prehook(self._notebook.guarded(weigh))
 
     def _sample_handwritten(self, root: Node | None, line: Line, total: Tensor) -> list[LossSample]:
-        output = self._calls.batch.output if self._calls.batch else None
-        if output is None or output.grad_fn is None:
+        returned = self._calls.batch.output if self._calls.batch else None
+        if returned is None or (output := returned.values()) is None:
             return []
         loss_nodes = list(itertools.islice(graphs.walk(root, past_outputs=False), graphs.MOST_LOSS_NODES))
-        found = graphs.handwritten(loss_nodes, output) if output.grad_fn in loss_nodes else None
+        maker = next(filter(returned.was_made_by, loss_nodes), None)
+        found = None if maker is None else graphs.handwritten(loss_nodes, output, maker)
         if found is None:
             return []
         key = (BY_HAND, line)
         if key not in self._losses:
             options: dict[str, float | str | list[float]] = {"form": "difference" if found.is_difference else "product"}
-            self._new_loss(key, BY_HAND, graphs.origin_of(found.node).line or line, output, found.target, options)
+            written_at = graphs.origin_of(found.node).line or line
+            self._new_loss(key, BY_HAND, written_at, output, maker, found.target, options)
         loss, step = self._losses[key], self._notebook.step
         with np.errstate(all="ignore"):
             if found.target.shape != output.shape:

@@ -13,7 +13,7 @@ from runner.evidence import origins
 from runner.evidence.origins import PART, Line, Origin, source_of
 from runner.hooks.events import Observer
 from runner.hooks.session import Session
-from runner.torch_compat import private
+from runner.torch_compat import private, references
 from runner.trace import evidence
 from runner.trace.evidence import Evidence, Source
 from runner.user_code import user_source
@@ -58,6 +58,7 @@ class Notebook(Observer):
         self.backward = LatestBackward()
         self.before_write: list[Callable[[], None]] = []  # on the writer's thread, so they must touch no tensor
         session.patches.enter_context(origins.tracking())
+        session.patches.enter_context(references.allowing_swaps())
         self.until_step_ends = session.patches.enter_context(contextlib.ExitStack())
         session.keep_fresh(evidence.FILE, self._encoded, PART)
         self._paths: dict[int, str] = {}

@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.evidence import origins
@@ -12,6 +12,7 @@ from runner.evidence.notebook import Notebook, is_sampled
 from runner.evidence.origins import Line, source_of
 from runner.hooks import due
 from runner.hooks.events import Observer
+from runner.torch_compat import references
 from runner.trace import evidence
 
 MOST_LINES = 16
@@ -24,7 +25,7 @@ class Known:
 
     record: evidence.Optimizer
     latest: "weakref.ref[Optimizer]"
-    first_parameter: "weakref.ref[Tensor] | None" = None
+    first_parameter: references.Reference | None = None
     is_described: bool = False
 
 
@@ -62,7 +63,8 @@ class Optimizers(Observer):
     def _add(self, optimizer: Optimizer, line: Line) -> Known:
         first = next(iter(parameters_of(optimizer)), None)
         # One line may build several that are used side by side, as for a GAN: their parameters differ in shape.
-        key = (line, type(optimizer), tuple(parameter.shape for parameter in parameters_of(optimizer)[:8]))
+        shapes = (None if nn.parameter.is_lazy(each) else each.shape for each in parameters_of(optimizer)[:8])
+        key = (line, type(optimizer), *shapes)
         known = self.by_line.get(key)
         if known is None:
             known = Known(evidence.Optimizer(type(optimizer).__name__, source_of(line)), weakref.ref(optimizer))
@@ -71,7 +73,7 @@ class Optimizers(Observer):
                 self._notebook.evidence.optimizers.append(known.record)
         known.record.built += 1
         known.record.rebuilt += bool(known.first_parameter and known.first_parameter() is first)
-        known.latest, known.first_parameter = weakref.ref(optimizer), None if first is None else weakref.ref(first)
+        known.latest, known.first_parameter = weakref.ref(optimizer), None if first is None else references.to(first)
         self._known[optimizer] = known
         return known
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from runner.evidence import cuts, subject
 from runner.evidence.batches import Batches
-from runner.evidence.calls import Batch, Calls, Site
+from runner.evidence.calls import Batch, Calls, Given, Site
 from runner.evidence.checks import Checks
 from runner.evidence.notebook import Notebook
 from runner.evidence.origins import source_of
@@ -46,12 +46,12 @@ class Probing(Observer):
         self._kept: dict[int, _Kept] = {}
         calls.on_batch.append(self._keep)
 
-    def _keep(self, batch: Batch) -> None:
+    def _keep(self, batch: Batch, given: Given) -> None:
         record, model = batch.site.record, batch.site.model()
         if not record.with_grad or model is None or (record.calls and not record.reached):
             return
         before = self._kept.get(id(model))
-        size = len(batch.inputs[0]) if batch.inputs else 0
+        size = len(given.inputs[0]) if given.inputs else 0
         # The first batch of a line will do, unless it was an evaluation or a mere test of the shapes.
         if before:
             is_better = record.reached and (not before.site.record.reached or size > before.size)
@@ -61,18 +61,18 @@ class Probing(Observer):
         if len(self._kept) >= MOST_MODELS:
             del self._kept[next(iter(self._kept))]
         kept = self._kept[id(model)] = _Kept(batch.site, model, batch.step, size)
-        arguments = nest.arguments(batch.args, batch.kwargs)
+        arguments = nest.arguments(given.args, given.kwargs)
         slots = {id(tensor): slot for slot, tensor in reversed(nest.tensors(arguments))}
         try:
-            if not batch.inputs:
+            if not given.inputs:
                 raise CannotCheckError("its inputs cannot be seen, as under torch.compile")
-            if sum(each.numel() * each.element_size() for each in batch.inputs) > MOST_BATCH_BYTES:
+            if sum(each.numel() * each.element_size() for each in given.inputs) > MOST_BATCH_BYTES:
                 raise CannotCheckError(f"its batch takes more than {MOST_BATCH_BYTES / 1e6:.0f} MB")
-            kept.arguments, kept.slots = subject.detached(arguments), [slots[id(each)] for each in batch.inputs]
+            kept.arguments, kept.slots = subject.detached(arguments), [slots[id(each)] for each in given.inputs]
         except CannotCheckError as error:
             kept.problem = str(error)
             return
-        device = batch.inputs[0].device.type
+        device = given.inputs[0].device.type
         kept.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
     def closing(self) -> None:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from runner.evidence import graphs, origins
-from runner.evidence.calls import Batch, Calls
+from runner.evidence.calls import Batch, Calls, Given
 from runner.evidence.notebook import MOST_VALUES, Notebook, is_plain, is_sampled
 from runner.evidence.optimizers import Optimizers, parameters_of
 from runner.evidence.origins import Line, source_of
 from runner.evidence.updates import parts_of, size_of
 from runner.hooks.events import Observer
 from runner.record.stats import moments
-from runner.torch_compat import nest
+from runner.torch_compat import nest, references
 from runner.torch_compat.private import Node
 from runner.trace.evidence import Weight
 
@@ -33,7 +33,7 @@ _WALKED_PASSES = (0, 1, 16, 256, 4096)  # of each line that calls backward
 @dataclasses.dataclass
 class _Followed:
     record: Weight
-    tensor: "weakref.ref[Tensor]"
+    tensor: references.Reference
     first_sum: float
     first_values: NDArray[np.float32]  # a few
 
@@ -85,7 +85,7 @@ class Weights(Observer):
     def closing(self) -> None:
         self._conclude(is_last=True)
 
-    def _called(self, batch: Batch) -> None:
+    def _called(self, batch: Batch, given: Given) -> None:
         model = batch.site.model()
         if model is not None and id(model) not in self._models:
             self._models[id(model)] = model
@@ -161,7 +161,7 @@ class Weights(Observer):
             record.equal_rows = _has_equal_rows(tensor)
             record.set_at = source_of(origins.set_at(tensor))
         listed.append(record)
-        followed = _Followed(record, weakref.ref(tensor), _checksum(tensor), values[::_THINNING].astype(np.float32))
+        followed = _Followed(record, references.to(tensor), _checksum(tensor), values[::_THINNING].astype(np.float32))
         self._followed[id(tensor)] = followed
         return followed
 
