@@ -23,6 +23,7 @@ CHANGES = [
     {"target": "2.bias", "kind": "update", "action": "zero"},
     {"target": "0.bias", "kind": "update", "action": "scale", "factor": 3},
 ]
+GATHERED = {"pieces": SPECS, "whole": [{"target": "**", "kind": ["param", "param_grad", "update"], "stats": ["hist"]}]}
 VALIDATED = ["dataset.val=0.3", "trainer.keep=best", "trainer.patience=2", "trainer.eval_every=1", "optimizer.lr=2"]
 RECOMPUTED = [
     *("model=custom", "model._target_=user_code.Recomputed", "dataset=synthetic", "dataset.shape=[6]", "device=cpu"),
@@ -44,6 +45,17 @@ def train(network, x, optimizer, end_step):
         with torch.no_grad():
             network(x)  # FSDP leaves the root's parameters gathered after this
         end_step({"loss": loss})
+
+
+def accumulate(network, x, optimizer, end_step):
+    for _ in range(3):
+        optimizer.zero_grad()
+        for is_last, part in zip((False, True), x.chunk(2)):
+            if hasattr(network, "set_reshard_after_backward"):  # The weights stay gathered between the two.
+                network.set_requires_gradient_sync(is_last), network.set_reshard_after_backward(is_last)
+            network(part).square().mean().backward()
+        optimizer.step()
+        end_step()
 
 
 def wrap(model, strategy):
@@ -82,6 +94,14 @@ def attach_cases(rank):
         assert collectives.get_total_counts() <= 2  # one exchange: its size, then its content
 
 
+def gathered_cases(rank):
+    for name, specs in GATHERED.items():
+        model, x = build()
+        optimizer = torch.optim.SGD(wrap(model, "fsdp").parameters(), 0.1)
+        with runner.attach(model, specs, f"gathered-{name}", optimizer=optimizer) as session:
+            accumulate(model, x.chunk(2)[rank], optimizer, session.step)
+
+
 def fsdp1_cases(rank):
     for own_parameters in (True, False):
         model, x = build()
@@ -98,6 +118,7 @@ def main():
     dist.init_process_group("gloo", timeout=(patience := datetime.timedelta(minutes=7)))
     assert Ranks()._group._get_backend(torch.device("cpu")).options._timeout == patience
     attach_cases(dist.get_rank())
+    gathered_cases(dist.get_rank())
     fsdp1_cases(dist.get_rank())
     for strategy in ("ddp", "fsdp"):
         for name, more in (("watched", []), ("bare", ["hooks=none"])):

@@ -94,6 +94,22 @@ def test_attach_on_a_wrapped_model(runs, strategy, name, specs):
         torch.testing.assert_close(torch.load(f"{run}-{rank}.pt"), list(model.parameters()))
 
 
+@pytest.mark.parametrize("name", on_ranks.GATHERED)
+def test_fsdp2_may_keep_its_weights_gathered_while_it_accumulates(runs, name):
+    (model, x), expected = on_ranks.build(), {"param": [], "param_grad": []}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def note_norms(*_):
+        expected["param"] += [each.norm().item() for each in model.parameters()]
+        expected["param_grad"] += [each.grad.norm().item() for each in model.parameters()]
+
+    optimizer.register_step_pre_hook(note_norms)
+    on_ranks.accumulate(model, x, optimizer, lambda: None)
+    expected["update"] = [0.1 * each for each in expected["param_grad"]]
+    for kind, norms in expected.items():
+        assert list(runner.load(runs / f"gathered-{name}", kind=kind).norm) == pytest.approx(norms, rel=1e-4), kind
+
+
 @STRATEGIES
 def test_activation_rows_carry_their_rank(runs, strategy):
     model, x = on_ranks.build()

@@ -422,7 +422,7 @@ class Session:
     def _submit(self, combine: bool = True) -> None:
         step = self._recorder.end_step()
         if combine:
-            self.ranks.combine(step)
+            self._recorder.note(self.ranks.combine(step), notes.UNEVEN_PIECES)
         else:
             self.ranks.keep_own(step)
         if size := step.size():

@@ -9,6 +9,7 @@ from torch.jit import ScriptModule
 
 from runner.errors import RunnerError
 from runner.patterns import ROOT
+from runner.record import shards
 from runner.record.stats import gradient_norms
 from runner.record.taps import Feed, Label, Site, Tap
 from runner.specs import axes, match, modules
@@ -64,9 +65,15 @@ class WatchedParameter:
         self._latest = self.table.get(self.attribute)
 
     def get(self) -> nn.Parameter | None:
-        # Pruning and parametrizing move the same object to another name.
-        self._latest = self.table.get(self.attribute, self._latest)
+        """While FSDP2 has put a gathered copy in its place, this is still the sharded one, which is trained."""
+        found = self.in_place()
+        if found is not self._latest and (shards.is_sharded(found) or not shards.is_sharded(self._latest)):
+            self._latest = found
         return self._latest
+
+    def in_place(self) -> nn.Parameter | None:
+        # Pruning and parametrizing move the same object to another name.
+        return self.table.get(self.attribute, self._latest)
 
     @property
     def has_moved(self) -> bool:
@@ -154,7 +161,7 @@ class Layout:
         self._axes = axes.of_modules(self.entries)
         self.has_samples_second = any(each.output.samples_second for each in self._axes.values())
         self._earlier, self.modules = self.modules, {}
-        self._earlier_parameters = {id(each.get()): each for each in self.parameters.values()}
+        self._earlier_parameters = {id(each.in_place()): each for each in self.parameters.values()}
         self.parameters = {}
         self.labels: list[Tap] = []
         self._module_taps: dict[Watched, list[Tap]] = {}

@@ -43,6 +43,7 @@ FSDP1 = Reason(
     Code.SHARDED, "FSDP1 leaves each rank an unshaped slice of it, so no true value can be had; FSDP2 can be watched"
 )
 SHARDED_ALONE = Reason(Code.SHARDED, "it is split across ranks, which only runner.attach can put together")
+UNEVEN_PIECES = Reason(Code.SHARDED, "it is split across ranks, and at some steps not every rank has read its piece")
 DATA_PARALLEL = Reason(Code.SHARDED, "nn.DataParallel runs copies of the model in threads, which hooks cannot follow")
 FUSED = Reason(
     Code.FUSED, "in inference PyTorch runs this as one fused kernel, and looking inside would change its rounding"

@@ -1,5 +1,6 @@
 """What the ranks of a distributed run tell each other: one exchange a step, and one folder for all."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -8,16 +9,18 @@ import torch.distributed as dist
 from runner.errors import RunnerError
 from runner.record.rows import Metric, Step
 from runner.record.stats import moments
+from runner.record.taps import Label, Tap, When
 from runner.torch_compat import private
 
 T = TypeVar("T")
+RowName = tuple[Label, When, str, int]  # the same on every rank: with its slot, and how many like it came before
 
 
 class Share(NamedTuple):
     """What one rank adds to a step."""
 
-    pieces: list[Sequence[float]]  # the moments of its piece of each sharded tensor
-    pieces_before: list[Sequence[float] | None]  # and, for an update, of the parameter before it
+    pieces: dict[RowName, Sequence[float]]  # the moments of its piece of each sharded tensor
+    pieces_before: dict[RowName, Sequence[float]]  # and, for an update, of the parameter before it
     metrics: dict[tuple[str, str], float]  # by phase and name
 
 
@@ -70,17 +73,21 @@ class Ranks:
             raise result
         return cast(T, result)
 
-    def combine(self, step: Step) -> None:
-        """Leave rank 0 with whole-tensor rows for the shards, and with each metric's mean over the ranks."""
+    def combine(self, step: Step) -> list[Tap]:
+        """Leave rank 0 with whole-tensor rows for the shards, and with each metric's mean over the ranks.
+
+        Returns the taps of the rows that it has dropped, since a rank's piece is missing.
+        """
         if self.count == 1 and not step.pieces:
-            return
+            return []
         if self.are_apart:
             self.keep_own(step)
-            return
-        before = [step.extras[row].before if row in step.extras else None for row in step.pieces]
+            return []
+        rows = _named_pieces(step)
+        before = {name: step.extras[row].before for name, row in rows.items() if row in step.extras}
         own = Share(
-            [step.arrived(step.measured[row]) for row in step.pieces],
-            [None if each is None else step.arrived(each) for each in before],
+            {name: step.arrived(step.measured[row]) for name, row in rows.items()},
+            {name: step.arrived(each) for name, each in before.items() if each is not None},
             {(phase, name): value for phase, name, value in step.all_metrics()},
         )
         shares = [share for share in self.gather(own) if share is not None]  # a rank that is done sends None
@@ -89,15 +96,21 @@ class Ranks:
             raise RunnerError("Another rank has stopped recording.")
         if self.rank:
             self.keep_own(step)
-            return
+            return []
         step.metrics, step.norm_parts = [], []
         for key in dict.fromkeys(key for share in shares for key in share.metrics):
             found = [share.metrics[key] for share in shares if key in share.metrics]
             step.metrics.append(Metric(*key, sum(found) / len(found)))
-        for index, row in enumerate(step.pieces):
-            step.measured[row] = moments.merge([share.pieces[index] for share in shares])
-            if before[index] is not None:
-                step.extras[row].before = moments.merge([share.pieces_before[index] or () for share in shares])
+        dropped = []
+        for name, row in rows.items():
+            if not all(name in share.pieces for share in shares):
+                step.withdrawn.add(row)
+                dropped.append(step.heads[row].tap)
+                continue
+            step.measured[row] = moments.merge([share.pieces[name] for share in shares])
+            if name in own.pieces_before:
+                step.extras[row].before = moments.merge([share.pieces_before[name] for share in shares])
+        return dropped
 
     def stop(self) -> None:
         """In place of a step's `combine`. The others stop too, and would else wait for this rank at each step."""
@@ -120,3 +133,16 @@ class Ranks:
         if self._group is not None and dist.is_initialized():
             dist.destroy_process_group(self._group)
         self._group = None
+
+
+def _named_pieces(step: Step) -> dict[RowName, int]:
+    """Ranks need not have read the same rows, nor in the same order."""
+    named: dict[RowName, int] = {}
+    earlier: collections.Counter[tuple[Label, When, str]] = collections.Counter()
+    for row in step.pieces:
+        if row not in step.withdrawn:
+            head = step.heads[row]
+            key = head.tap.label, head.when, head.slot
+            named[*key, earlier[key]] = row
+            earlier[key] += 1
+    return named

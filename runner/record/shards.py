@@ -10,7 +10,7 @@ from torch import Tensor
 from runner.record.taps import Tap
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor | None) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any DTensor exists
     return module is not None and isinstance(tensor, module.DTensor)
 
