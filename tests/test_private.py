@@ -5,23 +5,92 @@ Those that need ranks, for FSDP1 and the timeout of a group, are pinned in on_ra
 
 import inspect
 import re
+import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import ROOT
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor import DTensor
 from torch.overrides import BaseTorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from watching import leaf
 
 from runner.specs import modules
-from runner.torch_compat import discovery, private
+from runner.torch_compat import discovery, private, references
 
 
 def test_no_other_file_uses_a_private_torch_name():
     for path in (ROOT / "runner").rglob("*.py"):
         assert path.name == "private.py" or not re.search(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]", path.read_text()), path
+
+
+def test_a_swap_refuses_only_a_reference_of_pythons_own():
+    first, second = torch.zeros(1), torch.ones(2)
+    with references.allowing_swaps():
+        ours, theirs = references.to(first), weakref.ref(first, lambda _: None)
+        with pytest.raises(RuntimeError, match="weakref"):
+            torch.utils.swap_tensors(first, second)
+        del theirs
+        torch.utils.swap_tensors(t1=first, t2=second)
+        assert ours() is first and first.tolist() == [1, 1]
+    assert ours() is None and not weakref.getweakrefs(first)
+
+
+def test_is_compiling_holds_while_the_backend_runs():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(private.is_compiling())
+        return graph
+
+    assert torch.compile(lambda x: x + private.is_compiling(), backend=backend)(torch.zeros(())) == 1
+    assert seen == [True] and not private.is_compiling()
+
+
+def test_the_tables_of_gradient_hooks_are_the_live_ones():
+    x, seen = leaf(1), []
+    assert private.gradient_hooks(x) == ({}, {})
+    first, second = x.register_hook(print), x.register_post_accumulate_grad_hook(repr)
+    before, after = private.gradient_hooks(x)
+    assert (before, after) == ({first.id: print}, {second.id: repr})
+    before[first.id] = after[second.id] = lambda _: seen.append(x.grad is not None)
+    x.sum().backward()
+    assert seen == [False, True]
+
+
+def test_the_version_of_a_sharded_tensor_follows_its_piece():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        plain, whole = torch.ones(2), DTensor.from_local(torch.ones(2), dist.init_device_mesh("cpu", (1,)))
+        before = private.version_of_values(plain), private.version_of_values(whole)
+        with torch.no_grad():
+            plain.add_(1), whole.to_local().add_(1)
+        assert private.version_of_values(plain) > before[0] and private.version_of_values(whole) > before[1]
+        assert not private.is_opaque(whole) and not private.is_ordinary(whole)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_subclasses_and_their_code():
+    calls = []
+
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    loud = torch.ones(2).as_subclass(Loud)
+    with private.without_subclass_code():
+        assert type(loud + 1) is torch.Tensor and not calls
+    assert type(loud + 1) is Loud and calls
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    assert not any(map(private.is_opaque, [torch.ones(2), nn.Parameter(torch.ones(2)), loud, jagged]))
+    assert private.is_opaque(TwoTensor(torch.ones(2), torch.ones(2)))
 
 
 def test_backward_and_grad_end_in_the_engine_function(monkeypatch):
