@@ -265,6 +265,57 @@ def test_a_folder_that_is_removed_comes_back_with_its_rows(way, flushed):
     assert evidence.read(session.path).optimizers[0].steps == 6 and runner.diagnose(session) is not None
 
 
+OWN_OUTPUTS = {
+    "removes": ("shutil.rmtree('outputs', ignore_errors=True)", "os.makedirs('outputs')"),
+    "tests": ("os.path.exists('outputs') or os.makedirs('outputs/own')", "open('outputs/own/model.pt', 'w').close()"),
+    "takes the link's name": ("os.makedirs('outputs', exist_ok=True)", "Path('outputs/latest').write_text('mine')"),
+}
+
+
+@pytest.mark.parametrize("way", ["command", "block"])
+@pytest.mark.parametrize("use", OWN_OUTPUTS)
+def test_a_script_has_its_outputs_folder_to_itself(way, use):
+    text = LOOP.format(each_step=f"if step == 30: {OWN_OUTPUTS[use][0]}", at_the_end=OWN_OUTPUTS[use][1])
+    Path("train.py").write_text(text := f"from pathlib import Path\n{text}")
+    if way == "command":
+        result = python("-m", "runner", "watch", "train.py")
+        assert result.status == 0, result.err
+    else:
+        with runner.watch() as session:
+            exec(text, {})
+    (run,) = map(Path, runner.runs().path)
+    assert run.parts[0] == "outputs" and not list(Path().glob(".hookrunner*"))
+    assert way == "command" or session.path == run.absolute()
+    assert list(runner.load_metrics(run).step) == list(range(60)) and not failures(run)
+    latest = Path("outputs/latest")
+    assert latest.read_text() == "mine" if "name" in use else latest.samefile(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_run_is_found_while_its_script_runs_and_after_a_kill(is_first, cli):
+    if not is_first:
+        with runner.watch():
+            fit(2)
+    Path("train.py").write_text(LOOP.format(each_step="pass", at_the_end="time.sleep(100)"))
+    process = start("-m", "runner", "watch", "train.py", preloaded=False)
+    assert process.stdout.readline()
+    wait_for(lambda: len(runner.load_metrics("outputs/latest")) == 59, process)
+    assert runner.runs().status[0] == "running" and Path("outputs").exists() != is_first
+    process.kill(), finish(process)
+    assert list(runner.runs().status) == (["dead"] if is_first else ["dead", "finished"])
+    assert "dead" in cli("show").out
+
+
+@pytest.mark.slow
+def test_a_run_moves_to_outputs_only_with_the_rows_of_every_rank():
+    Path("train.py").write_text(LOOP.format(each_step="pass", at_the_end="assert not os.path.exists('outputs')"))
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    result = python(*torchrun, "-m", "runner", "watch", "hooks=full", "train.py")
+    assert result.status == 0 and not list(Path().glob(".hookrunner*")), result.err
+    assert list(runner.load("outputs/latest", kind="output").groupby("rank").size()) == [60, 60]
+
+
 @pytest.mark.slow
 def test_a_killed_run_has_evidence_as_fresh_as_its_rows():
     Path("train.py").write_text(LOOP.format(each_step="pass", at_the_end="time.sleep(100)"))
@@ -425,7 +476,7 @@ def test_what_a_model_is_given_and_returns_is_freed_when_it_would_be_unwatched(w
         model, found = nn.Sequential(nn.Tanh(), nn.Linear(4, classes)), []
         with session_of(way, model) as session:
             for keeps_output in (False, True):
-                output = model(given := X + 1)
+                output = model(given := X + torch.ones(4, requires_grad=True))
                 memory = [StorageWeakRef(each.untyped_storage()) for each in (given, output)]
                 loss = -output.log_softmax(1).gather(1, Y[:, None]).mean() if by_hand else F.cross_entropy(output, Y)
                 given, output = None, output if keeps_output else None

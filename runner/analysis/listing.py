@@ -10,7 +10,7 @@ import pandas as pd
 from runner.analysis import findings, summary
 from runner.errors import RunnerError
 from runner.rerun import originals
-from runner.trace import files, folder, schema, stored
+from runner.trace import aside, files, folder, schema, stored
 
 _PARTS_OF_A_RUN = {*schema.TABLES, schema.TENSORS_FOLDER, schema.CHECKPOINTS_FOLDER, originals.FOLDER, originals.FILES}
 
@@ -50,7 +50,7 @@ def find(path: stored.PathLike) -> list[Path]:
     root = Path(path).expanduser()
     if not root.is_dir() and root != folder.OUTPUTS:
         raise RunnerError(f"{path} is not a folder. Give one that holds runs, such as outputs.")
-    found = {each.resolve(): each for each in _run_folders(root)}
+    found = {each.resolve(): each for each in (*_run_folders(root), *aside.runs_of(root))}
     latest = root / folder.LATEST.name
     if latest.is_symlink():
         found = {each.resolve(): each for each in _run_folders(Path(os.path.relpath(latest.resolve())))} | found

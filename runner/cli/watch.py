@@ -11,7 +11,7 @@ from pathlib import Path
 from runner.cli import reruns, terminal
 from runner.errors import RunnerError
 from runner.masking import masks
-from runner.trace import folder, stored
+from runner.trace import aside, folder, stored
 from runner.trace.folder import Ending, Folder
 from runner.watching import launch
 from runner.watching.plan import Script
@@ -29,7 +29,8 @@ def main(args: argparse.Namespace) -> int:
     if chosen and os.environ.get("RANK", "0") == "0":
         folder.check_free(chosen)
     afterwards = launch.python_command("runner.cli.watched.summarise")
-    plan = dataclasses.replace(plan, is_exact=bool(chosen), afterwards=afterwards)
+    lies_aside = not chosen and aside.is_possible()
+    plan = dataclasses.replace(plan, is_exact=bool(chosen), lies_aside=lies_aside, afterwards=afterwards)
     sys.stdout.flush()
     if not args.own_process:
         return launch.run_to_end(plan)
@@ -85,9 +86,10 @@ def _sweep(script: Script, args: argparse.Namespace) -> int:
 def _earlier_runs(script: Script) -> list[stored.Run]:
     """Of the same script, in the usual place."""
     runs = []
-    for path in [*folder.OUTPUTS.glob(f"*/{folder.RUN_FILE}"), *folder.OUTPUTS.glob(f"*/*/{folder.RUN_FILE}")]:
+    records = [*folder.OUTPUTS.glob(f"*/{folder.RUN_FILE}"), *folder.OUTPUTS.glob(f"*/*/{folder.RUN_FILE}")]
+    for path in [*(each.parent for each in records), *aside.runs_of(folder.OUTPUTS)]:
         with contextlib.suppress(RunnerError):
-            then = (run := stored.open_run(path.parent)).record.get("script")
+            then = (run := stored.open_run(path)).record.get("script")
             if isinstance(then, dict) and (then.get("path"), then.get("module")) == (script.path, script.module):
                 runs.append(run)
     return runs

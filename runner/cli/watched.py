@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from runner import streams
 from runner.errors import some, tell
 from runner.specs import load
-from runner.trace import folder, stored
+from runner.trace import aside, folder, stored
 from runner.trace.notes import Code
 from runner.watching.plan import Plan, Script
 
@@ -35,7 +35,9 @@ def watch(hooks: object = "health", path: stored.PathLike | None = None) -> Iter
 
     wanted = (folder.dated_path() if path is None else Path(path).expanduser()).absolute()
     is_in_outputs = wanted.is_relative_to(folder.OUTPUTS.absolute())
-    plan = Plan(Script(cwd=os.getcwd()), {}, [], str(wanted), points_latest=is_in_outputs)
+    # Other ranks would not learn where the run has gone, and their code goes on after the block.
+    lies_aside = path is None and os.environ.get("WORLD_SIZE", "1") == "1" and aside.is_possible()
+    plan = Plan(Script(cwd=os.getcwd()), {}, [], str(wanted), lies_aside=lies_aside, points_latest=is_in_outputs)
     found = None
     try:
         with watcher.watching(plan, load.load_specs(hooks), among_existing=True) as found:

@@ -78,7 +78,7 @@ class Folder:
         path = Path(os.path.abspath(path))
         for number in itertools.count():
             with contextlib.suppress(TakenError):
-                return cls.create(path.with_name(f"{path.name}-{number}") if number else path, record, name)
+                return cls.create(numbered(path, number), record, name)
         raise AssertionError("unreachable")
 
     @classmethod
@@ -147,12 +147,10 @@ class Folder:
                 self.path.rmdir()
 
     def point_latest(self) -> None:
-        """Make outputs/latest lead here. The link is a convenience: a run does not fail for want of it."""
         with contextlib.suppress(OSError):
-            OUTPUTS.mkdir(exist_ok=True)
             self._latest = LATEST.absolute()
             self._previous_latest = os.readlink(LATEST) if LATEST.is_symlink() else None
-            _link_latest(os.path.relpath(self.path.resolve(), OUTPUTS.resolve()))
+        point_latest(self.path)
 
 
 @dataclasses.dataclass
@@ -189,6 +187,26 @@ def without_secrets(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record, **masks.masked({key: value for key, value in record.items() if key not in _NEVER_MASKED})}
 
 
+def point_latest(run: Path) -> None:
+    """Make outputs/latest lead there. The link is a convenience: a run does not fail for want of it."""
+    with contextlib.suppress(OSError):
+        OUTPUTS.mkdir(exist_ok=True)
+        if not LATEST.exists() or has_latest():  # else the user has given the name to something of their own
+            _link_latest(os.path.relpath(run.resolve(), OUTPUTS.resolve()))
+
+
+def has_latest() -> bool:
+    return LATEST.is_symlink() and holds_record(LATEST)
+
+
+def holds_record(path: Path) -> bool:
+    return (path / RUN_FILE).exists() or (path / SWEEP_FILE).exists()
+
+
+def numbered(path: Path, number: int) -> Path:
+    return path.with_name(f"{path.name}-{number}") if number else path
+
+
 def _link_latest(target: str) -> None:
     link = OUTPUTS / f".latest-{uuid.uuid4().hex}"
     link.symlink_to(target, target_is_directory=True)
@@ -214,7 +232,7 @@ def describe(error: BaseException) -> str:
 
 def check_free(path: Path, name: str = RUN_FILE) -> None:
     """A folder may hold the user's files, but none under a name that a run would write."""
-    if (path / RUN_FILE).exists() or (path / SWEEP_FILE).exists():
+    if holds_record(path):
         raise TakenError(
             f"{path} already holds a run. Choose another folder, or continue it: "
             f"python -m runner resume {shlex.quote(str(path))}"

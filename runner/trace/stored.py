@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from runner.errors import RunnerError, warn
 from runner.masking import masks
-from runner.trace import files, lock, schema, structure
+from runner.trace import aside, files, lock, schema, structure
 from runner.trace.folder import RUN_FILE, SWEEP_FILE, without_secrets
 from runner.trace.notes import Note
 
@@ -121,7 +121,7 @@ def one_or_several(paths: list[str] | list[Path]) -> Sources:
 
 
 def _open_path(path: PathLike) -> Run | Sweep:
-    folder = Path(os.path.realpath(Path(path).expanduser()))
+    folder = Path(os.path.realpath(aside.resolved(Path(path).expanduser())))
     if (folder / SWEEP_FILE).exists():
         record = _read_record(folder, SWEEP_FILE)
         return Sweep(folder, without_secrets(record), [_open_job(folder, job) for job in record["jobs"]])

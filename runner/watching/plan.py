@@ -31,6 +31,7 @@ class Plan:
     overrides: list[str]
     folder: str  # absolute
     is_exact: bool = False  # that very folder, and not a numbered one beside it
+    lies_aside: bool = False  # until the script has ended; `folder` is then a dated one in `outputs`
     points_latest: bool = True
     save_budget_gb: float = 10.0
     seed: int | None = None

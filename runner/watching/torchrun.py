@@ -13,6 +13,7 @@ from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-
 from runner.errors import tell
 
 RANKS_WAIT = datetime.timedelta(minutes=5)
+CLOSING_WAIT = datetime.timedelta(seconds=30)  # for ranks that have ended, and have only their files left to close
 
 
 class Torchrun:
@@ -60,6 +61,21 @@ class Torchrun:
 
     def leave(self) -> None:
         """Rank 0 is not to wait for one that has failed."""
-        if self.rank and not self._has_given:
+        if self.rank and self._store:
             with contextlib.suppress(dist.DistError):
-                self.gather(None)
+                if not self._has_given:
+                    self.gather(None)
+                self._store.set(f"{self._key}/left{self.rank}", "")
+
+    def have_others_left(self) -> bool:
+        """On rank 0: whether no other rank will write to the run again."""
+        if not self._store:
+            return True
+        others = range(1, self.count)
+        try:
+            if not self._store.check([f"{self._key}/done{rank}" for rank in others]):
+                return False
+            self._store.wait([f"{self._key}/left{rank}" for rank in others], CLOSING_WAIT)
+        except dist.DistError:
+            return False
+        return True

@@ -13,7 +13,7 @@ from runner.record.layout import Layout
 from runner.record.ranks import Ranks
 from runner.specs.spec import Spec
 from runner.torch_compat.boundary import Boundary
-from runner.trace import folder
+from runner.trace import aside, folder
 from runner.trace.folder import Ending, Folder
 from runner.trace.notes import Code, Note
 from runner.watching import attach, hosting, repairs
@@ -56,12 +56,16 @@ def watching(plan: Plan, specs: list[Spec], among_existing: bool, checks_model: 
     boundary = Boundary(is_guest=True, changes_training=any(spec.changes for spec in specs) or repairs.are_any(plan))
     with contextlib.suppress(_NothingOfOurs), contextlib.ExitStack() as stack:
         stack.enter_context(attach.taking_over())
-        claimed = None
+        claimed, once_closed = None, stack.enter_context(contextlib.ExitStack())
         if not torchrun.rank:
             claimed = stack.enter_context(hosting.open_run(lambda: _claim(plan, torchrun.count), ending, boundary))
         # With no way to learn rank 0's folder, a rank still makes every change, and its rows are thrown away.
         path = torchrun.shared(claimed.path if claimed else None)
         found = Watching(path or Path(plan.folder), claimed is not None, boundary)
+        for outer in attach.outer_watchers:
+            once_closed.callback(_tell_of_run, outer, found)
+        if claimed and plan.lies_aside:
+            once_closed.callback(_move_home, claimed.path, plan, found, torchrun)
         layout, ranks = Layout({}, specs, lenient=True), Ranks.apart(torchrun.rank, torchrun.count)
         make_again = claimed.make_again if claimed else None
         session = Session(layout, path, ranks, [], plan.save_budget_gb, plan.seed or 0, boundary, make_again)
@@ -80,8 +84,6 @@ def watching(plan: Plan, specs: list[Spec], among_existing: bool, checks_model: 
             "steps": max(session.step_number, steps.taken),
             **found.fields,
         }
-        for outer in attach.outer_watchers:
-            outer.inner_runs.append(found.path)
         attach.outer_watchers.append(own := attach.Outer(session, []))
         stack.callback(attach.outer_watchers.remove, own)
         stack.callback(torchrun.leave)
@@ -102,8 +104,19 @@ def watching(plan: Plan, specs: list[Spec], among_existing: bool, checks_model: 
             if not torchrun.rank:
                 warn(f"{plan.script.name} watches itself, so our hooks were left off. Its own run is {found.path}.")
             raise _NothingOfOurs
-        if session.models and claimed:
-            session.warn_of_silence(claimed.path / folder.RUN_FILE)
+    if session.models and claimed and (has_trained or not own.inner_runs):
+        session.warn_of_silence(found.path / folder.RUN_FILE)
+
+
+def _tell_of_run(outer: attach.Outer, found: Watching) -> None:
+    outer.inner_runs.append(found.path)
+
+
+def _move_home(run: Path, plan: Plan, found: Watching, torchrun: Torchrun) -> None:
+    if torchrun.have_others_left() and (home := aside.move_home(run, Path(plan.folder))) != run:
+        found.path = home
+        with contextlib.suppress(OSError), contextlib.chdir(plan.script.cwd):
+            folder.point_latest(home)
 
 
 def _conclude(session: Session, scores: Scores, torchrun: Torchrun) -> None:
@@ -125,8 +138,12 @@ def _claim(plan: Plan, ranks: int) -> Folder:
         "script": dataclasses.asdict(plan.script),
         "ranks": ranks,
     }
-    run = (Folder.create if plan.is_exact else Folder.create_beside)(Path(plan.folder), record)
-    if plan.points_latest:
-        with contextlib.chdir(plan.script.cwd):  # which the script may have left
+    path = aside.place_for(Path(plan.folder)) if plan.lies_aside else Path(plan.folder)
+    run = (Folder.create if plan.is_exact else Folder.create_beside)(path, record)
+    if plan.lies_aside:
+        aside.hide(run.path)
+    with contextlib.chdir(plan.script.cwd):  # which the script may have left
+        # A link that is there already shows the script nothing new, and must not lead to an older run.
+        if plan.points_latest and (folder.has_latest() or not plan.lies_aside):
             run.point_latest()
     return run
