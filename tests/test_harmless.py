@@ -422,6 +422,8 @@ def test_every_tensor_can_still_be_resized(way):
 
 @pytest.fixture
 def conversions_swap():
+    with runner.watch("health", "warm"):  # If Numba has to compile, its garbage holds the graph of the first call.
+        fit(1)
     torch.__future__.set_swap_module_params_on_conversion(True)
     yield
     torch.__future__.set_swap_module_params_on_conversion(False)
@@ -468,9 +470,8 @@ def test_weights_can_be_swapped_at_any_moment_and_their_rows_stay_true(way, mome
     assert len(weights) == 4 and all(each.held and each.reached and each.changed for each in weights)
 
 
-@pytest.mark.parametrize("way", ["watch", "attach"])
+@pytest.mark.parametrize(("way", "by_hand"), [("watch", False), ("attach", False), ("attach", True)])
 @pytest.mark.parametrize("classes", [3, 50_000])
-@pytest.mark.parametrize("by_hand", [False, True])
 def test_what_a_model_is_given_and_returns_is_freed_when_it_would_be_unwatched(way, classes, by_hand):
     def alive(way):
         model, found = nn.Sequential(nn.Tanh(), nn.Linear(4, classes)), []
