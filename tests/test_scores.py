@@ -377,6 +377,7 @@ def test_one_loop_over_several_sets_does_not_pool_them():
 def test_one_line_may_evaluate_a_validation_set_and_then_a_test_set():
     with watch():
         model = trained(loader(FIRST))
+        run_over(model, loader(SECOND))
         found = [run_over(model, loader(SECOND)), run_over(model, loader(THIRD))]
     assert final("val_loss", "loss") == pytest.approx(found)
 

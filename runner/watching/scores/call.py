@@ -1,11 +1,15 @@
 """One outermost call of a model, with the losses that were computed on its output."""
 
+import bisect
 import dataclasses
+import operator
 import weakref
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from runner.torch_compat import private
+from runner.torch_compat.private import Node
 from runner.watching.scores import samples
 from runner.watching.scores.loaders import Pass
 from runner.watching.scores.objective import Maker
@@ -51,6 +55,10 @@ class Call:
     is_unheard: bool = False  # Only its loss shows that there was a call.
 
     @property
+    def module(self) -> nn.Module | None:
+        return self.model() if self.model else None
+
+    @property
     def size(self) -> int:
         return self.shape[0] if self.shape else 1
 
@@ -64,3 +72,21 @@ class Call:
         if self.inputs:
             self.rows, self.inputs = samples.of_rows(list(self.inputs.values())), {}
         return Prints(self.rows, targets)
+
+
+def reached_from(calls: list[Call], starts: list[Node]) -> list[Call]:
+    """Those that a pass from these nodes enters. The walk ends when all are found, which is mostly at its root."""
+    found: set[int] = set()
+    waiting, seen = list(starts), set()
+    while waiting and len(found) < len(calls):
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        place = private.node_number(node)
+        index = bisect.bisect_right(calls, place, key=operator.attrgetter("first_node")) - 1
+        if index >= 0:
+            waiting += [each for each, _ in node.next_functions]
+            if place <= calls[index].last_node:
+                found.add(index)
+    return [calls[index] for index in sorted(found)]

@@ -1,15 +1,9 @@
 """Follow each call of a model, and the losses on its output. Training has used it if a backward pass reaches it."""
 
-import bisect
 import collections
-import dataclasses
-import functools
-import operator
 import sys
-import traceback
 import weakref
 from collections.abc import Mapping, Sequence
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -21,31 +15,18 @@ from runner.evidence.notebook import is_plain
 from runner.hooks.events import LossCall, Observer
 from runner.hooks.session import Session
 from runner.torch_compat import nest, private
-from runner.torch_compat.private import Node
 from runner.user_code import user_source
-from runner.watching.scores import objective, places, samples, tallies
-from runner.watching.scores.call import Call, Scored
+from runner.watching.scores import places, samples, tallies
+from runner.watching.scores.call import Call, Scored, reached_from
 from runner.watching.scores.evaluating import Evaluating
 from runner.watching.scores.loaders import Loaders, Pass
-from runner.watching.scores.objective import Maker, Objective, Returns
 from runner.watching.scores.places import Place
-from runner.watching.scores.tallies import RETURNED, Term
+from runner.watching.scores.returned import ReturnedLosses
+from runner.watching.scores.tallies import Term
+from runner.watching.scores.trained import TrainedModels
 
 RECENT_CALLS = 3  # among which a loss looks for the one whose output it scores
-PASSES_READ = 3  # a model's first, which show what its loss is made of
 MOST_HELD_VALUES = 2**16  # Smaller inputs are kept until a loss asks for their fingerprints, which few calls need.
-_MOST_TRIES = 3  # calls from one line after which no loss function has returned, as when an agent acts
-
-
-@dataclasses.dataclass
-class Trained:
-    """What we know of a model from the calls that trained it."""
-
-    passes: int = 0
-    objective: Objective | None = None
-    losses: set[frozenset[str]] = dataclasses.field(default_factory=set)  # of PyTorch's, that a pass has had
-    data_slots: list[str] | None = None  # the inputs that no other model has made
-    shape: tuple[int, ...] = ()  # of one sample of the first
 
 
 class Calls(Observer):
@@ -55,7 +36,7 @@ class Calls(Observer):
         self.evaluating = Evaluating()
         self.wants_prints = True  # of the calls that train
         self.reached: list[Call] = []
-        self.models: weakref.WeakKeyDictionary[nn.Module, Trained] = weakref.WeakKeyDictionary()
+        self.models = TrainedModels()
         self.training_places: set[Place] = set()
         self._session = session
         self._recent: collections.deque[Call] = collections.deque()
@@ -64,22 +45,18 @@ class Calls(Observer):
         self._loaders = Loaders()
         self._pass: Pass | None = None
         self._trains_heard = False
-        self._last_loss: tuple[Call, weakref.ref[Tensor]] | None = None  # since the latest call began
-        self._wrapped: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
-        self._returns = Returns(session.boundary)
-        self._tries: collections.Counter[object] = collections.Counter()
-        session.patches.callback(self._returns.stop)
+        self._returned = ReturnedLosses(session.boundary, self.models, self._score)
+        session.patches.callback(self._returned.stop)
 
     def loader_starting(self, loader: DataLoader[Any]) -> None:
         self._pass = self._loaders.begin(loader)
 
     def forward_began(self, module: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
-        self._returns.stop()
-        self._last_loss = None
+        self._returned.stop()
         before = self._recent[-1] if self._recent else None
         model = self._session.layout.model_of(module)
         if model not in self.models and not (torch.is_grad_enabled() and module.training):
-            model = self._trained_within(model)
+            model = self.models.within(model)
         call = self._latest = self._add(model, module.training)
         call.is_compiled = not (args or kwargs)
         given = nest.tensors(nest.arguments(args, dict(kwargs)))
@@ -105,9 +82,7 @@ class Calls(Observer):
             return
         call.last_node = max(call.last_node, private.next_node_number() - 1)
         call.outputs = [weakref.ref(each) for _, each in nest.tensors(output) if is_plain(each)]
-        if not self._is_known_training(call):
-            self._heard(call, None, output)
-        self._listen(self._served_by(call))
+        self._returned.call_ended(call, output, self._recent[-2] if len(self._recent) > 1 else None)
 
     def loss_computed(self, loss: LossCall) -> None:
         if not (is_plain(loss.input) and is_plain(loss.target)):
@@ -130,22 +105,22 @@ class Calls(Observer):
         is_again = targets is None or (call.last_scored and call.last_scored() is loss.input)
         if is_again and call.scored and (last := call.scored[-1].term)[:2] == term[:2]:
             term = last._replace(turn=last.turn + 1)
-        call.last_scored, self._last_loss = weakref.ref(loss.input), (call, weakref.ref(loss.result))
-        tally = tallies.of_call(loss)
+        call.last_scored, tally = weakref.ref(loss.input), tallies.of_call(loss)
+        self._returned.loss_computed(call, loss.result)
         if self.evaluating.wants_labels and not call.scored and loss.target.dim() and loss.target.numel():
             call.labels = samples.of_labels(loss.target, are_classes=tally.has_accuracy)
         if tally.reduction == "none" and (call.looks_like_training or loss.target.numel() != call.size):
             # The script may go on to mask some positions out, or to weigh its actions by their rewards.
-            trained = self._known_of(call)
-            tally.has_accuracy &= bool(trained and trained.objective and trained.objective.name)
+            known = self.models.objective_for(call)
+            tally.has_accuracy &= bool(known and known.name)
         self._score(call, Scored(term, tally, targets, number, place))
 
     def backward_began(self, roots: Sequence[Tensor | GradientEdge], fills_grad: bool) -> None:
         if not fills_grad:  # It may be part of an evaluation, or lead up to the loss.
             return
-        self._returns.stop()
+        self._returned.stop()
         starts = [node for root in roots if (node := root.grad_fn if isinstance(root, Tensor) else root.node)]
-        reached = _reached(self._undecided, starts)
+        reached = reached_from(self._undecided, starts)
         gone = set(reached)
         self._undecided = [call for call in self._undecided if call not in gone]
         if not self._session.is_repeating:
@@ -154,8 +129,8 @@ class Calls(Observer):
             self._trains_heard = not call.is_unheard
             call.prints(None)
             self.training_places.update([call.place] if call.place else [])
-        if len(starts) == 1:
-            self._learn(reached, starts[0])
+        if len(starts) == 1 and self.models.learn(reached, starts[0]):
+            self.training_places.add(places.here(with_split=False))
         self._let_go(keep=0)
 
     def end_step(self) -> None:
@@ -168,22 +143,6 @@ class Calls(Observer):
             elif sys.exception() is None and call.place not in self.training_places:
                 call.scored = [each._replace(tally=each.tally.unless_nonfinite()) for each in call.scored]
                 self.evaluating.add(call)
-
-    def known(self, model: nn.Module | None, or_alike: bool) -> Trained | None:
-        """A copy, such as an average of the weights, is scored as the model that was trained last."""
-        if model is None:
-            return None
-        return self.models.get(model) or (next(reversed(list(self.models.values())), None) if or_alike else None)
-
-    def _trained_within(self, model: nn.Module) -> nn.Module:
-        """A wrapper that adds no weights, as to normalise the inputs, counts as the model that it holds."""
-        if model not in self._wrapped:
-            weights = set(map(id, model.parameters()))
-            inner = (each for each in model.modules() if each in self.models)
-            same = (each for each in inner if set(map(id, each.parameters())) == weights)
-            self._wrapped[model] = weakref.ref(next(same, model))
-        found = self._wrapped[model]()
-        return model if found is None else found
 
     def _add(self, model: nn.Module | None, is_in_training_mode: bool) -> Call:
         self._let_go(keep=RECENT_CALLS - 1)
@@ -243,96 +202,6 @@ class Calls(Observer):
             call.latest_pass.is_scored = True
         call.prints(None)
 
-    def _is_known_training(self, call: Call) -> bool:
-        trained = self._known_of(call)
-        return call.looks_like_training and trained is not None and trained.passes >= PASSES_READ
-
-    def _served_by(self, call: Call) -> Call:
-        """A teacher or a reference model may run between the call that is scored and its loss. Or else this one."""
-        before = self._recent[-2] if len(self._recent) > 1 else None
-        if before is None or call.looks_like_training:
-            return call
-        if before.looks_like_training:
-            return before if call.first_node < 0 else call
-        is_trained = call.model is not None and call.model() in self.models
-        is_open = not before.has_returned and before.model != call.model
-        return before if is_open and not is_trained and self._is_in_maker(before, sys._getframe()) else call
-
-    def _listen(self, call: Call) -> None:
-        trained = self._known_of(call)
-        known = trained.objective if trained else None
-        if known is None or not known.needs_functions or self._is_known_training(call):
-            return
-        if call.looks_like_training or known.makers:
-            origin = user_source(), call.model
-            self._tries[origin] += not call.looks_like_training
-            if self._tries[origin] <= _MOST_TRIES:
-                self._returns.listen(functools.partial(self._heard_function, call, origin))
-
-    def _is_in_maker(self, call: Call, frame: FrameType | None) -> bool:
-        """One of the functions that make this model's loss is running in that frame, or has led to it."""
-        trained = self._known_of(call)
-        makers = {code for code, _ in trained.objective.makers} if trained and trained.objective else set()
-        return frame is not None and any(each.f_code in makers for each, _ in traceback.walk_stack(frame))
-
-    def _known_of(self, call: Call) -> Trained | None:
-        return self.known(call.model() if call.model else None, or_alike=not call.looks_like_training)
-
-    def _heard(self, call: Call, code: CodeType | None, result: object) -> bool:
-        """Whether there is no more to hear of this call. One of PyTorch's losses that is handed on is heard already."""
-        trained = self._known_of(call)
-        known = trained.objective if trained else None
-        for slot, tensor in objective.numbers_in(result):
-            if tensor.grad_fn is not None:
-                call.returned.append(((code, slot), private.node_number(tensor.grad_fn), tensor.detach().clone()))
-            if known and (code, slot) in known.makers and not call.looks_like_training:
-                is_handed_on = code and known.name and self._last_loss and self._last_loss[1]() is tensor
-                if is_handed_on or (tensor.grad_fn is not None and call.first_node < 0):
-                    return True
-                self._score(call, Scored(Term(RETURNED), tallies.of_returned(tensor, call.batch_length, known.is_sum)))
-                return True
-        return False
-
-    def _heard_function(self, call: Call, origin: object, frame: FrameType, result: object) -> None:
-        if not objective.numbers_in(result):
-            return
-        if not call.looks_like_training:
-            if self._is_in_maker(call, frame.f_back):  # The outermost has the last word.
-                return
-            call = self._last_loss[0] if self._last_loss else call  # It may have called the model several times.
-        if self._heard(call, frame.f_code, result):
-            call.has_returned, self._tries[origin] = True, 0
-            self._returns.stop()
-
-    def _learn(self, reached: list[Call], root: Node) -> None:
-        pairs = [(call, model) for call in reached if call.model and (model := call.model()) is not None]
-        fresh = {model: call for call, model in reversed(pairs)}
-        names = frozenset(each.term.name for call in reached for each in call.scored if each.node >= 0)
-        for model, call in fresh.items():
-            if (
-                call.looks_like_training and (trained := self.models.get(model)) and names not in trained.losses
-            ):  # A new stage has begun.
-                trained.losses.add(names)
-                trained.passes = 0
-        fresh = {model: call for model, call in fresh.items() if self.models.get(model, Trained()).passes < PASSES_READ}
-        if not fresh:
-            return
-        self.training_places.add(places.here(with_split=False))
-        losses = {each.node: (each.term, each.tally) for call in reached for each in call.scored}
-        returned: dict[int, list[Maker]] = collections.defaultdict(list)
-        for maker, number, _ in [each for call in reached for each in call.returned]:
-            returned[number].append(maker)
-        found = objective.read(root, losses, returned, lambda node: bool(_reached(reached, [node])))
-        for model, call in fresh.items():
-            trained = self.models.setdefault(
-                model, Trained(losses={names}, data_slots=call.slots, shape=call.shape[1:])
-            )
-            trained.passes += 1
-            trained.objective = found
-        for call in reached:  # What training has made of a sum tells what an evaluation makes of it.
-            for _, _, value in [each for each in call.returned if each[0] in found.makers][:1]:
-                call.scored.append(Scored(Term(RETURNED), tallies.of_returned(value, call.size, found.is_sum)))
-
 
 def _alive(call: Call) -> list[Tensor]:
     return [tensor for each in call.outputs if (tensor := each()) is not None]
@@ -342,21 +211,3 @@ def _is_output_of(tensors: dict[str, Tensor], call: Call) -> bool:
     """Whether the first is one, or a view of one."""
     address = next(iter(tensors.values())).data_ptr()
     return bool(address) and any(each.data_ptr() == address for each in _alive(call))
-
-
-def _reached(calls: list[Call], starts: list[Node]) -> list[Call]:
-    """Those that a pass from these nodes enters. The walk ends when all are found, which is mostly at its root."""
-    found: set[int] = set()
-    waiting, seen = list(starts), set()
-    while waiting and len(found) < len(calls):
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        place = private.node_number(node)
-        index = bisect.bisect_right(calls, place, key=operator.attrgetter("first_node")) - 1
-        if index >= 0:
-            waiting += [each for each, _ in node.next_functions]
-            if place <= calls[index].last_node:
-                found.add(index)
-    return [calls[index] for index in sorted(found)]

@@ -170,6 +170,7 @@ def _test_set(sure: list[_Set], followed: _Set) -> _Set | None:
     others = [each for each in sure if each is not followed and each.latest.split != VALIDATION]
     others = [each for each in others if each.latest.size >= SMALLEST_TEST_SET * first.size]
     others = [each for each in others if not first.data_set or each.latest.data_set != first.data_set]
+    others = [each for each in others if not first.content or each.latest.content != first.content]
     if first.split == TEST or not others:
         return None
     if named := [each for each in others if each.latest.split == TEST]:

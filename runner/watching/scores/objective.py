@@ -5,17 +5,11 @@ It may be what the model itself returns, one of PyTorch's losses, or what a func
 """
 
 import dataclasses
-import functools
-import sys
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType
-
-from torch import Tensor
+from types import CodeType
 
 from runner.torch_compat import nodes, private
-from runner.torch_compat.boundary import Boundary
 from runner.torch_compat.private import Node
-from runner.user_code import OURS
 from runner.watching.scores.tallies import Tally, Term
 
 Maker = tuple[CodeType | None, str]  # a function, or None for the model; and the slot of its result
@@ -24,9 +18,6 @@ _FACTORS = ("Mul", "Div", "Neg")
 # A loss that is written by hand is of the same kind as one of PyTorch's if it has such an op.
 _KINDS = {"cross_entropy": "LogSoftmax", "nll_loss": "LogSoftmax", "mse_loss": "Pow", "l1_loss": "Abs"}
 _NEAR = 16  # nodes that are looked at for that op
-_MAKE_NO_LOSS = {"torch", *sys.stdlib_module_names}  # of their own; they hand one on
-MOST_RETURNS = 5000  # of any function, that are heard after one call of a model
-_MOST_SLOTS = 32
 
 
 @dataclasses.dataclass
@@ -88,50 +79,3 @@ def _ops_near(root: Node) -> set[str]:
     for node in found:
         found += [each for each, _ in node.next_functions if each is not None and len(found) < _NEAR]
     return set(map(nodes.op_of, found))
-
-
-def numbers_in(result: object) -> list[tuple[str, Tensor]]:
-    """The tensors of one real number that a function or a model has returned, by slot."""
-    items: list[tuple[object, object]] = [("", result)]
-    if isinstance(result, tuple | list | dict) and len(result) <= _MOST_SLOTS:
-        items = list(dict.items(result)) if isinstance(result, dict) else list(enumerate(result))
-    tensors = [(str(slot), each) for slot, each in items if isinstance(each, Tensor) and not private.is_opaque(each)]
-    return [(slot, each) for slot, each in tensors if each.is_floating_point() and each.numel() == 1]
-
-
-class Returns:
-    """Hears what functions return, for a short while. It steps aside for a profiler, which needs the same hook."""
-
-    def __init__(self, boundary: Boundary) -> None:
-        self._boundary = boundary
-        self._hook: Callable[[FrameType, str, object], None] | None = None
-        self._left = 0
-        private.never_compile_alone(Returns._on_event)
-
-    def listen(self, heard: Callable[[FrameType, object], None]) -> None:
-        self.stop()
-        if sys.getprofile() is None:
-            self._hook, self._left = functools.partial(self._on_event, heard), MOST_RETURNS
-            sys.setprofile(self._hook)
-
-    def stop(self) -> None:
-        if self._hook is not None and sys.getprofile() is self._hook:
-            sys.setprofile(None)
-        self._hook = None
-
-    def _on_event(
-        self, heard: Callable[[FrameType, object], None], frame: FrameType, event: str, value: object
-    ) -> None:
-        if event != "return" or frame.f_code.co_filename.startswith(OURS):
-            return
-        self._left -= 1
-        if self._left < 0:
-            sys.setprofile(None)
-        elif value is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in _MAKE_NO_LOSS:
-            self._boundary.call(_tell_unless_ours, heard, frame, value)
-
-
-def _tell_unless_ours(heard: Callable[[FrameType, object], None], frame: FrameType, value: object) -> None:
-    """We handle the loss too, and some of our calls are of code that has no file."""
-    if frame.f_back and not frame.f_back.f_code.co_filename.startswith(OURS):
-        heard(frame, value)

@@ -19,11 +19,12 @@ from runner.trace.notes import Code, Note
 from runner.watching.metrics import LossAndRate, Number
 from runner.watching.scores import choosing
 from runner.watching.scores.call import Call
-from runner.watching.scores.calls import Calls, Trained
+from runner.watching.scores.calls import Calls
 from runner.watching.scores.choosing import Chooser, Evaluation
 from runner.watching.scores.objective import Objective
 from runner.watching.scores.samples import Prints
 from runner.watching.scores.tallies import RETURNED, Tally, Term
+from runner.watching.scores.trained import Trained
 from runner.watching.steps import Steps
 
 RECENT_STEPS = 20  # whose mean stands for the end of training
@@ -189,8 +190,7 @@ class Scores(Observer):
             if latest is not None:
                 self._recent.setdefault(name, collections.deque(maxlen=RECENT_STEPS)).append(latest)
         for (model, term), tally in self._terms().items() if loss is not None else ():
-            trained = self._calls.models.get(model()) if callable(model) and model() is not None else None
-            found = trained.objective if trained else None
+            found = self._calls.models.objective_of(model() if callable(model) else None, or_alike=False)
             if found and found.is_sum and not found.divisor_is_known and term.name in (RETURNED, found.name):
                 _find_divisor(found, tally, float(loss or 0))
 
@@ -217,9 +217,8 @@ class Scores(Observer):
     def _about(self, model: nn.Module | None) -> tuple[str, bool, Objective | None]:
         layout = self._session.layout
         names = [name for name, each in self._session.models.items() if layout.model_of(each) is model]
-        trained = self._calls.known(model, or_alike=True)
         name = names[0] if names and names[0] != "." else type(model).__name__
-        return name, model in self._models, trained.objective if trained else None
+        return name, model in self._models, self._calls.models.objective_of(model, or_alike=True)
 
 
 def _find_divisor(objective: Objective, tally: Tally, loss: float) -> None:

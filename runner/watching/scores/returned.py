@@ -1,0 +1,143 @@
+"""Hear the loss that a model returns, or a function that runs after its call."""
+
+import collections
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from torch import Tensor
+
+from runner.torch_compat import private
+from runner.torch_compat.boundary import Boundary
+from runner.user_code import OURS, user_source
+from runner.watching.scores import tallies
+from runner.watching.scores.call import Call, Scored
+from runner.watching.scores.tallies import RETURNED, Term
+from runner.watching.scores.trained import TrainedModels
+
+_MAKE_NO_LOSS = {"torch", *sys.stdlib_module_names}  # of their own; they hand one on
+MOST_RETURNS = 5000  # of any function, that are heard after one call of a model
+_MOST_SLOTS = 32
+_MOST_TRIES = 3  # calls from one line after which no loss function has returned, as when an agent acts
+
+
+class ReturnedLosses:
+    """Training's calls keep all numbers that are returned. An evaluation is scored by the one that training used."""
+
+    def __init__(self, boundary: Boundary, models: TrainedModels, score: Callable[[Call, Scored], None]) -> None:
+        self._returns, self._models, self._score = Returns(boundary), models, score
+        self._tries: collections.Counter[object] = collections.Counter()
+        self._last_loss: tuple[Call, weakref.ref[Tensor]] | None = None  # of PyTorch's, since the latest call began
+
+    def stop(self) -> None:
+        self._returns.stop()
+        self._last_loss = None
+
+    def loss_computed(self, call: Call, loss: Tensor) -> None:
+        self._last_loss = call, weakref.ref(loss)
+
+    def call_ended(self, call: Call, output: object, before: Call | None) -> None:
+        if not self._models.has_nothing_to_show(call):
+            self._heard(call, None, output)
+        self._listen(before if before and self._serves(call, before) else call)
+
+    def _serves(self, call: Call, before: Call) -> bool:
+        """A teacher or a reference model may run between the call that is scored and its loss."""
+        if call.first_node >= 0:
+            return False
+        if before.looks_like_training:
+            return call.is_in_training_mode or call.model != before.model
+        is_trained = call.module is not None and call.module in self._models
+        is_open = not before.has_returned and before.model != call.model
+        return is_open and not is_trained and self._is_in_maker(before, sys._getframe())
+
+    def _listen(self, call: Call) -> None:
+        known = self._models.objective_for(call)
+        if known is None or not known.needs_functions or self._models.has_nothing_to_show(call):
+            return
+        if call.looks_like_training or known.makers:
+            origin = user_source(), call.model
+            self._tries[origin] += not call.looks_like_training
+            if self._tries[origin] <= _MOST_TRIES:
+                self._returns.listen(functools.partial(self._heard_function, call, origin))
+
+    def _is_in_maker(self, call: Call, frame: FrameType | None) -> bool:
+        """One of the functions that make this model's loss is running in that frame, or has led to it."""
+        known = self._models.objective_for(call)
+        makers = {code for code, _ in known.makers} if known else set()
+        return frame is not None and any(each.f_code in makers for each, _ in traceback.walk_stack(frame))
+
+    def _heard(self, call: Call, code: CodeType | None, result: object) -> bool:
+        """Whether there is no more to hear of this call. One of PyTorch's losses that is handed on is heard already."""
+        known = self._models.objective_for(call)
+        for slot, tensor in _numbers_in(result):
+            if tensor.grad_fn is not None:
+                call.returned.append(((code, slot), private.node_number(tensor.grad_fn), tensor.detach().clone()))
+            if known and (code, slot) in known.makers and not call.looks_like_training:
+                is_handed_on = code and known.name and self._last_loss and self._last_loss[1]() is tensor
+                if not is_handed_on and (tensor.grad_fn is None or call.first_node >= 0):
+                    tally = tallies.of_returned(tensor, call.batch_length, known.is_sum)
+                    self._score(call, Scored(Term(RETURNED), tally))
+                return True
+        return False
+
+    def _heard_function(self, call: Call, origin: object, frame: FrameType, result: object) -> None:
+        if not _numbers_in(result):
+            return
+        if not call.looks_like_training:
+            if self._is_in_maker(call, frame.f_back):  # The outermost has the last word.
+                return
+            call = self._last_loss[0] if self._last_loss else call  # It may have called the model several times.
+        if self._heard(call, frame.f_code, result):
+            call.has_returned, self._tries[origin] = True, 0
+            self._returns.stop()
+
+
+def _numbers_in(result: object) -> list[tuple[str, Tensor]]:
+    """The tensors of one real number that a function or a model has returned, by slot."""
+    items: list[tuple[object, object]] = [("", result)]
+    if isinstance(result, tuple | list | dict) and len(result) <= _MOST_SLOTS:
+        items = list(dict.items(result)) if isinstance(result, dict) else list(enumerate(result))
+    tensors = [(str(slot), each) for slot, each in items if isinstance(each, Tensor) and not private.is_opaque(each)]
+    return [(slot, each) for slot, each in tensors if each.is_floating_point() and each.numel() == 1]
+
+
+class Returns:
+    """Hears what functions return, for a short while. It steps aside for a profiler, which needs the same hook."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+        self._hook: Callable[[FrameType, str, object], None] | None = None
+        self._left = 0
+        private.never_compile_alone(Returns._on_event)
+
+    def listen(self, heard: Callable[[FrameType, object], None]) -> None:
+        self.stop()
+        if sys.getprofile() is None:
+            self._hook, self._left = functools.partial(self._on_event, heard), MOST_RETURNS
+            sys.setprofile(self._hook)
+
+    def stop(self) -> None:
+        if self._hook is not None and sys.getprofile() is self._hook:
+            sys.setprofile(None)
+        self._hook = None
+
+    def _on_event(
+        self, heard: Callable[[FrameType, object], None], frame: FrameType, event: str, value: object
+    ) -> None:
+        if event != "return" or frame.f_code.co_filename.startswith(OURS):
+            return
+        self._left -= 1
+        if self._left < 0:
+            sys.setprofile(None)
+        elif value is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in _MAKE_NO_LOSS:
+            self._boundary.call(_tell_unless_ours, heard, frame, value)
+
+
+def _tell_unless_ours(heard: Callable[[FrameType, object], None], frame: FrameType, value: object) -> None:
+    """We handle the loss too, and some of our calls are of code that has no file."""
+    if frame.f_back and not frame.f_back.f_code.co_filename.startswith(OURS):
+        heard(frame, value)
