@@ -71,6 +71,12 @@ def test_a_thread_that_trains_in_the_middle_of_a_step_is_left_out():
     assert list(runner.load_metrics(session).loss) == loop.losses and "second thread" in str(record("run")["notes"])
 
 
+def test_a_thread_that_trains_while_we_are_busy_is_noted():
+    with runner.watch(SPEC, "run") as watching, watching.session.paused(), futures.ThreadPoolExecutor() as pool:
+        pool.submit(lambda: Loop().fit()).result()
+    assert "second thread" in str(record("run")["notes"])
+
+
 def test_an_optimizer_that_is_made_after_a_step_begins_a_new_one():
     with runner.watch(SPEC, "run") as session:
         (loop := Loop()).fit(3)

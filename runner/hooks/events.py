@@ -10,6 +10,7 @@ session.observe(CountsClears())
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -100,6 +101,7 @@ class Announcer:
 
     def __init__(self, boundary: Boundary) -> None:
         self.paused = False
+        self._paused_in = 0  # the thread
         self._boundary = boundary
         self._handlers: dict[str, list[MethodType]] = {
             name: [] for name, each in vars(Observer).items() if callable(each)
@@ -129,11 +131,15 @@ class Announcer:
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
-        was_paused, self.paused = self.paused, True
+        before = self.paused, self._paused_in
+        self.paused, self._paused_in = True, threading.get_ident()
         try:
             yield
         finally:
-            self.paused = was_paused
+            self.paused, self._paused_in = before
+
+    def is_paused_by_another_thread(self) -> bool:
+        return self.paused and not ops.ours.at_work and self._paused_in != threading.get_ident()
 
     def _drop(self, observer: Any, error: Exception) -> None:
         self._boundary.fail(error, WHOLE if observer.is_essential else type(observer).__name__)

@@ -97,9 +97,18 @@ class ForwardHooks:
             changing = [tap for tap in self._layout.taps_within(module) if tap.spec.changes]
             if changing:
                 raise RunnerError(f"{changing[0].spec.key} cannot change a model that two threads run at once.")
-            reason = notes.OTHER_THREAD
-            self._recorder.notes[Note("watch", ROOT, "everything", reason.text, reason.code)] = None
+            self._note_other_thread()
         return is_followed
+
+    def pass_by(self, module: nn.Module) -> None:
+        """A module that we do not know yet is called during a pause. That may be another thread's training."""
+        is_other = get_ident() != self.stack.threads.ident and self._events.is_paused_by_another_thread()
+        if is_other and backward_id() == -1 and private.parameter_table(module) and not private.is_replica(module):
+            self._note_other_thread()
+
+    def _note_other_thread(self) -> None:
+        reason = notes.OTHER_THREAD
+        self._recorder.notes[Note("watch", ROOT, "everything", reason.text, reason.code)] = None
 
     def follow_changes(self, even_if_idle: bool = False) -> None:
         """A layer may have been replaced or added since we last looked."""

@@ -266,6 +266,9 @@ class Session:
         """It is about to call the module."""
         return self._forward.follows_this_thread(module)
 
+    def pass_by(self, module: nn.Module) -> None:
+        self._forward.pass_by(module)
+
     @property
     def running_module(self) -> nn.Module | None:
         """The innermost watched module whose call is in progress, as far as the hooks follow it."""

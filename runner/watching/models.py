@@ -120,7 +120,10 @@ class Finder(Observer):
         self._last_used[id(self._session.layout.model_of(module))] = self._session.step_number
 
     def _is_known(self, module: nn.Module) -> bool:
-        if self._session.layout.holds(module) or self._session.is_paused:
+        if self._session.layout.holds(module):
+            return True
+        if self._session.is_paused:
+            self._session.pass_by(module)
             return True
         return id(module) in self._ignored and self._ignored_at == self._modules.version
 
