@@ -71,9 +71,11 @@ def test_a_thread_that_trains_in_the_middle_of_a_step_is_left_out():
     assert list(runner.load_metrics(session).loss) == loop.losses and "second thread" in str(record("run")["notes"])
 
 
-def test_a_thread_that_trains_while_we_are_busy_is_noted():
-    with runner.watch(SPEC, "run") as watching, watching.session.paused(), futures.ThreadPoolExecutor() as pool:
-        pool.submit(lambda: Loop().fit()).result()
+def test_a_thread_that_trains_while_the_session_is_paused_is_noted():
+    with runner.watch(SPEC, "run"), futures.ThreadPoolExecutor() as pool:
+        (own := Loop()).fit()
+        with runner.attach(own.model, SPEC, "own"):
+            pool.submit(lambda: Loop().fit()).result()
     assert "second thread" in str(record("run")["notes"])
 
 
