@@ -1,5 +1,6 @@
 """Tell the user's own code from ours, Python's and that of installed libraries. This imports no heavy library."""
 
+import ctypes
 import dis
 import functools
 import inspect
@@ -66,6 +67,8 @@ def variables_of(frame: FrameType) -> dict[str, object]:
     live = frame.f_locals
     found = dict(live)
     if type(live) is dict:
+        # Or else the next event of a profiler would fill it again, and copy its emptiness back into the function.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         live.clear()
     return found
 

@@ -470,7 +470,8 @@ def test_weights_can_be_swapped_at_any_moment_and_their_rows_stay_true(way, mome
     assert len(weights) == 4 and all(each.held and each.reached and each.changed for each in weights)
 
 
-@pytest.mark.parametrize(("way", "by_hand"), [("watch", False), ("attach", False), ("attach", True)])
+@pytest.mark.parametrize("way", ["watch", "attach"])
+@pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("classes", [3, 50_000])
 def test_what_a_model_is_given_and_returns_is_freed_when_it_would_be_unwatched(way, classes, by_hand):
     def alive(way):

@@ -472,6 +472,20 @@ def test_a_term_that_joins_the_loss_late_counts():
     assert final("loss") == pytest.approx([loss])
 
 
+def test_a_generator_that_yields_the_losses_keeps_its_variables():
+    def losses(model, batches):
+        for x, y in batches:
+            yield 2 * F.cross_entropy(model(x), y)
+
+    with watch():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for loss in losses(model, loader(FIRST)):
+            loss.backward(), optimizer.step()
+        with torch.no_grad():
+            found = [loss.item() for loss in losses(model, loader(SECOND, 20))]
+    assert final("loss") == pytest.approx([sum(found) / 2])
+
+
 def test_a_sum_in_the_evaluation_is_given_as_trainings_mean():
     with watch():
         model = trained(loader(FIRST))

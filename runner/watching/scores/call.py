@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from runner.torch_compat import private
 from runner.torch_compat.private import Node
+from runner.torch_compat.references import Reference
 from runner.watching.scores import samples
 from runner.watching.scores.loaders import Pass
 from runner.watching.scores.objective import Maker
@@ -41,8 +42,8 @@ class Call:
     rows: Tensor | None = None  # the fingerprints of its samples
     labels: Tensor | None = None  # see samples.of_labels
     last_node: int = -1
-    outputs: list["weakref.ref[Tensor]"] = dataclasses.field(default_factory=list)
-    last_scored: "weakref.ref[Tensor] | None" = None
+    outputs: list[Reference] = dataclasses.field(default_factory=list)
+    last_scored: Reference | None = None
     has_returned: bool = False  # the function that makes its loss
     scored: list[Scored] = dataclasses.field(default_factory=list)
     returned: list[tuple[Maker, int, Tensor]] = dataclasses.field(default_factory=list)  # each with its node's number

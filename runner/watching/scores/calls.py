@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from runner.evidence.notebook import is_plain
 from runner.hooks.events import LossCall, Observer
 from runner.hooks.session import Session
-from runner.torch_compat import nest, private
+from runner.torch_compat import nest, private, references
 from runner.user_code import user_source
 from runner.watching.scores import places, samples, tallies
 from runner.watching.scores.call import Call, Scored, reached_from
@@ -46,6 +46,7 @@ class Calls(Observer):
         self._pass: Pass | None = None
         self._trains_heard = False
         self._returned = ReturnedLosses(session.boundary, self.models, self._score)
+        session.patches.enter_context(references.allowing_swaps())
         session.patches.callback(self._returned.stop)
 
     def loader_starting(self, loader: DataLoader[Any]) -> None:
@@ -81,7 +82,7 @@ class Calls(Observer):
         if call is None:
             return
         call.last_node = max(call.last_node, private.next_node_number() - 1)
-        call.outputs = [weakref.ref(each) for _, each in nest.tensors(output) if is_plain(each)]
+        call.outputs = [references.to(each) for _, each in nest.tensors(output) if is_plain(each)]
         self._returned.call_ended(call, output, self._recent[-2] if len(self._recent) > 1 else None)
 
     def loss_computed(self, loss: LossCall) -> None:
@@ -105,7 +106,7 @@ class Calls(Observer):
         is_again = targets is None or (call.last_scored and call.last_scored() is loss.input)
         if is_again and call.scored and (last := call.scored[-1].term)[:2] == term[:2]:
             term = last._replace(turn=last.turn + 1)
-        call.last_scored, tally = weakref.ref(loss.input), tallies.of_call(loss)
+        call.last_scored, tally = references.to(loss.input), tallies.of_call(loss)
         self._returned.loss_computed(call, loss.result)
         if self.evaluating.wants_labels and not call.scored and loss.target.dim() and loss.target.numel():
             call.labels = samples.of_labels(loss.target, are_classes=tally.has_accuracy)

@@ -27,7 +27,7 @@ NO_WEIGHTS = Weights(0, None)
 
 
 class Witness:
-    """It holds the weight's module, since PyTorch cannot swap a tensor that has a weak reference."""
+    """It goes by the weight's module and name, since a script may put another tensor in its place."""
 
     def __init__(self) -> None:
         self.as_trained = NO_WEIGHTS
