@@ -424,6 +424,48 @@ def test_the_best_weights_count_once_they_are_loaded_again():
     assert loss != last and final("loss") == pytest.approx([loss])
 
 
+@pytest.mark.parametrize("ending", ["loaded", "loaded and tested", "a copy is tested"])
+def test_the_final_figures_are_those_of_the_checkpoint_that_the_script_goes_back_to(ending):
+    with watch():
+        model, found, copies = network(), [], []
+        for _ in range(3):
+            found.append(run_over(trained(loader(FIRST), 1, model), loader(SECOND)))
+            copies.append(copy.deepcopy(model))
+        model = network() if ending == "a copy is tested" else model
+        model.load_state_dict(copies[1].state_dict())
+        tested = None if ending == "loaded" else run_over(model, loader(THIRD))
+    assert final("loss", "val_loss") == pytest.approx([found[1], None] if ending == "loaded" else [tested, found[1]])
+
+
+def test_a_loss_that_is_summed_over_several_calls_is_not_their_mean():
+    with watch():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for _ in range(5):
+            sum(F.cross_entropy(model(x), y) for x, y in loader(FIRST)).backward(), optimizer.step()
+        mean = run_over(model, loader(SECOND))
+    assert final("loss", "cross_entropy") == [None, pytest.approx(mean)]
+
+
+def test_the_features_of_an_unbatched_sample_are_no_samples():
+    with watch():
+        optimizer, losses = torch.optim.SGD((model := nn.Linear(6, 6)).parameters(), 0.01), []
+        for x in FIRST[0][:20]:
+            (loss := F.l1_loss(model(x), x, reduction="sum")).backward(), optimizer.step()
+            losses.append(loss.item())
+        with torch.no_grad():
+            held_out = [F.l1_loss(model(x), x, reduction="sum").item() for x in SECOND[0]]
+    assert final("train_loss", "loss") == pytest.approx([sum(losses) / 20, sum(held_out) / 40])
+
+
+def test_a_loss_that_is_computed_again_in_other_units():
+    with watch():
+        model = trained(loader(FIRST))
+        with torch.no_grad():
+            loss = F.cross_entropy(scores := model(SECOND[0]), SECOND[1]).item()
+            F.cross_entropy(scores * 10, SECOND[1])
+    assert final("loss") == pytest.approx([loss])
+
+
 def test_a_compiled_models_last_batch_counts():
     with watch():
         loss = run_over(trained(loader(FIRST), model=torch.compile(network(), backend="eager")), loader(SECOND))

@@ -39,6 +39,7 @@ class Call:
     inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # until `rows` is known
     slots: list[str] = dataclasses.field(default_factory=list)
     shape: tuple[int, ...] = ()  # of the first input
+    is_one_sample: bool = False  # That input is a vector of features.
     rows: Tensor | None = None  # the fingerprints of its samples
     labels: Tensor | None = None  # see samples.of_labels
     last_node: int = -1
@@ -49,7 +50,7 @@ class Call:
     returned: list[tuple[Maker, int, Tensor]] = dataclasses.field(default_factory=list)  # each with its node's number
     place: Place | None = None
     outer_loops: list[object] = dataclasses.field(default_factory=list)  # see places.here_in_loops
-    weights: Weights = NO_WEIGHTS  # of the trained model, in an evaluation
+    weights: Weights = NO_WEIGHTS  # in an evaluation; see Witness.now
     trained_weights: Weights = NO_WEIGHTS  # as training had left them
     is_added: bool = False  # to the samples that training has seen
     is_compiled: bool = False  # So its end is not heard.
@@ -66,6 +67,8 @@ class Call:
     @property
     def batch_length(self) -> int:
         """A recurrent model may take its samples on the second axis. Then the loss has as many rows."""
+        if self.is_one_sample:
+            return 1
         rows = [int(each.tally.rows) for each in self.scored[:1]]
         return rows[0] if rows and rows[0] in self.shape[:2] else self.size
 

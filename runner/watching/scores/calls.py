@@ -63,6 +63,7 @@ class Calls(Observer):
         given = nest.tensors(nest.arguments(args, dict(kwargs)))
         tensors = {slot: each for slot, each in given if is_plain(each) and each.dim() and each.numel()}
         call.shape = tuple(next(iter(tensors.values())).shape) if tensors else ()
+        call.is_one_sample = len(call.shape) == 1 and next(iter(tensors.values())).is_floating_point()
         alike = {slot: each for slot, each in tensors.items() if len(each) == call.size}
         call.slots = [slot for slot, each in alike.items() if each.grad_fn is None]
         trained = self.models.get(model)
@@ -107,6 +108,8 @@ class Calls(Observer):
         if is_again and call.scored and (last := call.scored[-1].term)[:2] == term[:2]:
             term = last._replace(turn=last.turn + 1)
         call.last_scored, tally = references.to(loss.input), tallies.of_call(loss)
+        if call.is_one_sample and tally.reduction == "sum":
+            tally.rows = 1.0
         self._returned.loss_computed(call, loss.result)
         if self.evaluating.wants_labels and not call.scored and loss.target.dim() and loss.target.numel():
             call.labels = samples.of_labels(loss.target, are_classes=tally.has_accuracy)
@@ -198,7 +201,10 @@ class Calls(Observer):
             call.place = places.here(with_split=False)
         else:
             call.place, call.outer_loops = places.here_in_loops()
-            call.weights, call.trained_weights = self.evaluating.witness.now(), self.evaluating.witness.as_trained
+            call.weights, call.trained_weights = (
+                self.evaluating.witness.now(call.module),
+                self.evaluating.witness.as_trained,
+            )
         if call.latest_pass and call.first_node < 0:
             call.latest_pass.is_scored = True
         call.prints(None)

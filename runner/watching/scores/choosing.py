@@ -12,6 +12,7 @@ import math
 from runner.watching.scores.places import TEST, TRAIN, VALIDATION
 
 MOST_SETS = 32  # that get a name of their own
+MOST_REMEMBERED = 10_000  # results on one set, in case the script goes back to earlier weights
 RECURRING = 0.5  # If this share of training's samples come again, a set of them could not have gone unrecognised.
 # Held-out data have duplicates of training samples too. Their share may be this large, if we know it for held-out:
 MOST_SEEN, MOST_SEEN_IF_UNSURE = 0.5, 0.05
@@ -44,7 +45,8 @@ class Evaluation:
     knows_all_samples: bool  # that training has seen
     is_in_training_mode: bool
     is_swapped: bool  # the weights were not those that training had left, as with an average of them
-    is_replaced: bool  # the model has other weights at the end of the step
+    weights: int  # their mark
+    kept_weights: int  # of those that the model has at the end of the step
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -77,6 +79,7 @@ class _Set:
     name: str
     latest: Evaluation
     times: int = 0
+    by_weights: dict[int, dict[str, float]] = dataclasses.field(default_factory=dict)  # its metrics
     is_in_pieces: bool = False  # Steps without training cut it up, as those of an attack do.
 
 
@@ -100,7 +103,8 @@ class Chooser:
             self._followed = self._last = None
         if self._last in own and self._last not in held_out:
             self._last = self._followed
-        choices = held_out if len(held_out) == 1 else sorted(sure, key=lambda each: each.latest.split != VALIDATION)
+        ranked = sorted(sure, key=lambda each: (each.latest.split != VALIDATION, _distance(each.latest)))
+        choices = held_out if len(held_out) == 1 else ranked
         if choices and self._followed not in held_out and _gives_way(self._followed, choices[0]):
             self._followed = choices[0]
         if self._followed and (test := _test_set(sure, self._followed)):
@@ -121,9 +125,13 @@ class Chooser:
     def final(self) -> tuple[dict[str, float], bool]:
         """For run.json; and whether its `loss` is for each sample, where training's is a sum."""
         last = self._last or self._followed
-        metrics = last.latest.metrics if last else {}
-        if self._followed and self._followed is not last:
-            metrics |= {f"val_{name}": value for name, value in self._followed.latest.metrics.items()}
+        kept = last.latest.kept_weights if last else 0  # A script may end by loading its best checkpoint.
+        metrics = dict(last.by_weights.get(kept, last.latest.metrics)) if last else {}
+        if self._followed and last and self._followed is not last:
+            validation = self._followed.by_weights.get(
+                kept, {} if last.latest.is_swapped else self._followed.latest.metrics
+            )
+            metrics |= {f"val_{name}": value for name, value in validation.items()}
         for each in self._named.values():
             metrics |= {} if each is last else _suffixed(each)
         return metrics, last is not None and last.latest.is_per_row
@@ -143,6 +151,8 @@ class Chooser:
             before = own.latest
             own.is_in_pieces = own.times > 0 and before.updates == each.updates and before.content != each.content
             own.latest, own.times = each, own.times + 1
+            if len(own.by_weights) < MOST_REMEMBERED or each.weights in own.by_weights:
+                own.by_weights[each.weights] = each.metrics
             found.append(own)
         return found
 
@@ -224,7 +234,7 @@ def _has_rival(own: _Set, sets: list[_Set]) -> bool:
 
 def _distance(evaluation: Evaluation) -> tuple[bool, bool, bool]:
     """From the model as the script would use it."""
-    return evaluation.is_in_training_mode, evaluation.is_replaced, evaluation.is_swapped
+    return evaluation.is_in_training_mode, evaluation.weights != evaluation.kept_weights, evaluation.is_swapped
 
 
 def _is_repeat(first: Evaluation, second: Evaluation) -> bool:

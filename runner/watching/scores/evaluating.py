@@ -39,7 +39,7 @@ class _Sums:
     is_fed: bool  # by that pass
     outer_loops: list[object]
     weights: Weights
-    is_swapped: Tensor | bool
+    trained_weights: Weights
     is_in_training_mode: bool
     terms: dict[Term, Tally] = dataclasses.field(default_factory=dict)
     content: Tensor | int = 0  # the same for the same samples, in any order
@@ -61,6 +61,7 @@ class _Sums:
 class Evaluating:
     def __init__(self) -> None:
         self._sums: dict[_Key, list[_Sums]] = {}
+        self._marks: set[int] = set()  # of the weights that training had left at each evaluation
         self.updates = 0  # that training has made
         self.begin_again()
 
@@ -110,13 +111,17 @@ class Evaluating:
         all_sums, self._sums = self._sums, {}
         if len(all_sums) > MOST_PLACES:
             return []
-        chance, recurrence, weights = self.seen.chance(), self.seen.recurrence(), self.witness.now()
+        chance, recurrence, weights = self.seen.chance(), self.seen.recurrence(), self.witness.now().mark()
+        self._marks.add(self.witness.as_trained.mark())
         self._samples_recur = recurrence - chance > RECURRING
         found: list[Evaluation] = []
         for key, sums in [
             (key, each) for key, own in all_sums.items() if len(own) <= MOST_AT_ONE_PLACE for each in own
         ]:
             name, is_trained, objective = about(key.model())
+            mark = sums.weights.mark()
+            # A checkpoint that is loaded into a new model is still the trained model.
+            is_copy = not is_trained and mark in self._marks and self.witness.has_same_shapes(key.model())
             figures, is_per_row = _figures(sums.terms, objective, has_other_ranks)
             if not figures:
                 continue
@@ -133,7 +138,7 @@ class Evaluating:
             found.append(
                 Evaluation(
                     model=name,
-                    is_trained=is_trained,
+                    is_trained=is_trained or is_copy,
                     place=key.place.text,
                     where=f"{where}:{key.place.split}" if key.place.split else where,
                     split=next(filter(None, named), ""),
@@ -151,8 +156,9 @@ class Evaluating:
                     recurrence=recurrence - chance,
                     knows_all_samples=not self.seen.is_full,
                     is_in_training_mode=sums.is_in_training_mode,
-                    is_swapped=bool(sums.is_swapped),
-                    is_replaced=bool(sums.weights.differ_from(weights)),
+                    is_swapped=is_copy or mark != sums.trained_weights.mark(),
+                    weights=mark,
+                    kept_weights=mark if is_copy else weights,
                 )
             )
         return found
@@ -173,9 +179,8 @@ class Evaluating:
         if len(own) > MOST_AT_ONE_PLACE:
             return None
         if not own or not own[-1].goes_on_with(call):
-            is_swapped = call.weights.differ_from(call.trained_weights)
             origin = call.latest_pass, call.is_first_in_pass, call.outer_loops
-            own.append(_Sums(*origin, call.weights, is_swapped, call.is_in_training_mode))
+            own.append(_Sums(*origin, call.weights, call.trained_weights, call.is_in_training_mode))
         return own[-1]
 
 
@@ -194,6 +199,8 @@ def _figures(
     once = {term.name: tally for term, tally in terms.items() if names.count(term.name) == 1}
     # What the script makes of an unreduced loss is known only if training does the same.
     once = {name: each for name, each in once.items() if each.reduction != "none" or (objective and objective.name)}
+    if objective and objective.name in names and objective.name not in once and not any(term.turn for term in terms):
+        once[objective.name] = list(terms.values())[names.index(objective.name)]  # and again later, as in other units
     alike = [name for name in once if objective and name in objective.alike]
     chosen = RETURNED if RETURNED in once else alike[0] if len(alike) == 1 else None
     is_per_row = False

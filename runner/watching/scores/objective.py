@@ -43,7 +43,7 @@ def read(
     """`losses` and `returned` are by the number of their node. A term without data is a penalty, and is passed over."""
     makers: list[Maker] = []
     terms: list[Node] = []
-    is_sum = False
+    is_sum = is_scaled = False
     waiting, seen = [(root, True, False)], set()  # each with whether it is the whole, and whether a factor lies above
     while waiting:
         node, is_whole, has_factor = waiting.pop()
@@ -58,6 +58,7 @@ def read(
         is_factor = op in _FACTORS and len(inputs) == 1 and nodes.shape_of(node) in ([], [1])
         if number in losses or not (is_factor or op in ("Add", "Sub", *_HANDS_ON)) or not inputs:
             terms.append(node)
+            is_scaled |= has_factor
             is_sum |= not has_factor and number in losses and losses[number][1].reduction == "sum"
             continue
         is_sum |= not has_factor and op == "Sum" and nodes.shape_of(inputs[0]) not in ([], [1])
@@ -65,7 +66,8 @@ def read(
         waiting += [(each, is_whole and len(inputs) == 1, has_factor or is_factor or op == "Mean") for each in inputs]
     own = [losses.get(private.node_number(node)) for node in terms]
     known = [each for each in own if each]
-    if known and len(known) == len(own) and len({term for term, _ in known}) == 1:
+    # One loss on each of several calls, as on a decoder's steps, stands for their mean but not for their sum.
+    if known and len(known) == len(own) and len({term for term, _ in known}) == 1 and (len(known) == 1 or is_scaled):
         name = known[0][0].name
         return Objective(makers, name, {name}, is_sum or (not makers and known[0][1].reduction == "sum"))
     # One of PyTorch's that is only a term of it does not stand for it.

@@ -185,7 +185,7 @@ class Scores(Observer):
         if self._is_repeated:  # A step of L-BFGS is many, and has no noise to average out.
             self._recent.clear()
         scored = [call for call in self._reached if call.scored] or self._reached[:1]
-        rows = float(sum(call.size for call in scored))
+        rows = float(sum(call.batch_length for call in scored))
         for name, latest in (("loss", loss), ("accuracy", accuracy), ("rows", None if loss is None else rows)):
             if latest is not None:
                 self._recent.setdefault(name, collections.deque(maxlen=RECENT_STEPS)).append(latest)
