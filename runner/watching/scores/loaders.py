@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sized
 from typing import Any
 
 from torch.utils import data
@@ -24,7 +23,7 @@ class Pass:
     loader: int
     drawn: int  # its data set, if it draws from all of it; or else the loader
     within: set[int]  # the loader, its data set, and those that this is a subset of
-    length: int  # in samples; 0 if it is not known
+    is_one_round: bool  # It gives each sample once.
     place: Place  # where it began
     split: str  # what the script's variables call it
     calls: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)  # by the model's id
@@ -47,13 +46,13 @@ class Loaders:
         sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         if type(sampler) is data.BatchSampler:
             sampler = sampler.sampler
-        length = len(sampler) if type(sampler) in _DRAW_ALL and isinstance(sampler, Sized) else 0
-        draws_all = length or isinstance(loader.dataset, data.IterableDataset)
+        is_one_round = type(sampler) in _DRAW_ALL
+        draws_all = is_one_round or isinstance(loader.dataset, data.IterableDataset)
         return Pass(
             loader=self._number_of(loader),
             drawn=self._number_of(loader.dataset if draws_all else loader),
             within=set(map(self._number_of, [loader, *sets])),
-            length=length,
+            is_one_round=is_one_round,
             place=places.here(with_split=True),
             split=places.split_held_as([loader, loader.dataset]),
         )

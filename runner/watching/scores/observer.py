@@ -157,11 +157,12 @@ class Scores(Observer):
             began = call.latest_pass if call.is_first_in_pass else None
             if began:
                 self._evaluating.training_data.add(began)
-            length = began.length if began and self._evaluating.training_data.holds(began) else 0
+                if began.is_one_round and self._evaluating.training_data.holds(began):
+                    seen.begin_round(began.drawn)
             if call.labels is not None:
-                self._evaluating.seen_labels.add(Prints(call.labels), 0)
+                self._evaluating.seen_labels.add(Prints(call.labels))
             if (call.rows is not None or call.scored) and not seen.is_full:
-                seen.add(call.prints(call.scored[0].targets if call.scored else None), length)
+                seen.add(call.prints(call.scored[0].targets if call.scored else None))
         self._calls.wants_prints = not seen.is_full
 
     def _terms(self) -> dict[tuple[object, Term], Tally]:

@@ -76,7 +76,8 @@ class Seen:
         self._table: Tensor | None = None
         self._added = 0
         self._largest_set = 0  # of those that have been gone through: a batch, or a loader's
-        self._loaders_set = 0
+        self._round: tuple[int, int] | None = None  # the data set that a loader has begun on, and the samples before
+        self.has_come_round = False  # A loader has given its samples again, whether or not they looked the same.
         self._has_targets = False
         self._recent: collections.deque[Tensor] = collections.deque(maxlen=_RECENT_BATCHES)
 
@@ -84,13 +85,13 @@ class Seen:
     def is_full(self) -> bool:
         return self._added >= MOST_ADDED
 
-    @property
-    def has_come_round(self) -> bool:
-        """A loader has given its samples a second time, whether or not they looked the same."""
-        return 0 < self._loaders_set < self._added
+    def begin_round(self, data_set: int) -> None:
+        """Counting tells how large it is. Asking for its length would run the user's code."""
+        if self._round and self._round[0] == data_set:
+            self.has_come_round, self._largest_set = True, max(self._largest_set, self._added - self._round[1])
+        self._round = data_set, self._added
 
-    def add(self, prints: Prints, out_of: int) -> None:
-        """`out_of` is the length of their data set, or 0."""
+    def add(self, prints: Prints) -> None:
         parts = [each for each in prints if each is not None]
         if not parts:
             return
@@ -99,8 +100,7 @@ class Seen:
                 self._table = torch.zeros(2**_BITS, dtype=torch.bool, device=parts[0].device)
         self._has_targets |= prints.targets is not None
         self._added += len(parts[0])
-        self._loaders_set = out_of or self._loaders_set
-        self._largest_set = max(self._largest_set, len(parts[0]), min(self._loaders_set, self._added))
+        self._largest_set = max(self._largest_set, len(parts[0]))
         places = list(map(self._places, parts))
         self._recent.append(functools.reduce(torch.logical_and, map(self._table.take, places)))
         for each in places:
