@@ -100,8 +100,7 @@ class Calls(Observer):
         if call is self._recent[-1]:
             call.last_node = max(call.last_node, number)
         targets = place = None
-        follows_rows = bool(call.shape) and loss.target.numel() % call.size == 0
-        if not follows_rows and loss.target.numel() >= samples.FEWEST_TARGETS:
+        if loss.target.numel() % call.size and loss.target.numel() >= samples.FEWEST_TARGETS:
             targets = samples.of_rows([loss.target[None]])
             place = None if call.looks_like_training else places.here(with_split=True)
         is_again = targets is None or (call.last_scored and call.last_scored() is loss.input)

@@ -61,10 +61,10 @@ class Witness:
         return self._model() if self._model else None
 
     def _weight(self, model: nn.Module | None) -> Tensor | None:
-        try:
-            weight = None if model is None else model.get_parameter(self._path)
-        except AttributeError:
-            return None
+        *owners, name = self._path.split(".")  # A scripted model has no `get_parameter`.
+        for owner in owners:
+            model = None if model is None else dict(model.named_children()).get(owner)
+        weight = None if model is None else dict(model.named_parameters(recurse=False)).get(name)
         return weight if weight is not None and _can_tell(weight) else None
 
 
