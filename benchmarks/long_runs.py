@@ -20,7 +20,6 @@ import torch
 
 from benchmarks import floors, steps, workloads
 from benchmarks.workloads import Trainee, Watcher, Workload
-from runner.evidence import notebook
 from runner.trace import writer
 
 Clock = Callable[[], float]
@@ -58,7 +57,6 @@ def train(
     steps.keep_freed_memory()
     # Files are written by the clock, which runs on while the others have their turns.
     writer.INTERVAL *= processes
-    notebook.FIRST_WRITE *= processes
     torch.manual_seed(0)
     workload, watcher = model(), CONTENDERS[contender]
     wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None

@@ -77,7 +77,7 @@ def _preset(name: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def by_watch(trainee: Trainee, folder: Path) -> Iterator[Step]:
     """As `runner.watch`, without the diagnosis that it prints at the end."""
-    plan = Plan(Script(), {}, [], str(folder), points_latest=False)
+    plan = Plan(Script(cwd=str(Path.cwd())), {}, [], str(folder), points_latest=False)
     with watcher.watching(plan, load.load_specs("health"), among_existing=True):
         yield trainee.step
 

@@ -1,0 +1,11 @@
+"""The benchmarks reach into the product, so a change can break them. Nothing here is timed."""
+
+import pytest
+from support import python
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_whole_runs_runs_with_no_failure_of_ours():
+    options = ["mlp", "--only", "presets", "--steps", "20", "--contenders", "light", "health by watch"]
+    result = python("-m", "benchmarks.long_runs", *options)
+    assert "health by watch" in result.out and "stopped recording" not in result.err
