@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import random
 import shutil
 import signal
@@ -130,6 +131,7 @@ def traced(way, on_call, hooks=RICH):
             found = busy_loop(model, session)
         finally:
             sys.settrace(before)
+    gc.collect(1)  # What a failure has left open must not bring a hook back.
     assert_untouched(model)
     assert sys.getprofile() is None and not torch.is_anomaly_enabled()
     return found, [str(each.message) for each in said if "Injected" in str(each.message)], session

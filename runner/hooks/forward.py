@@ -40,6 +40,7 @@ class ForwardHooks:
         self._layout, self._recorder, self._events, self._backward = layout, recorder, events, backward
         self._clock = recorder.clock
         self._hooked: dict[Watched, Hooked] = {}
+        self._hiding = contextlib.ExitStack()
         self._traced: dict[Watched, compiled.Hooks] = {}
         self._shortcuts: dict[Watched, Shortcuts] = {}
         self._lifted: module_hooks.Lifted | None = None
@@ -65,6 +66,7 @@ class ForwardHooks:
         self._compiled_functions = private.compiled_functions()
 
     def remove(self) -> None:
+        self._hiding.close()  # If a failure has left it open, it would put the hooks back when it is collected.
         self.stack.unwind()
         self.put_back()
         while self._hooked:
@@ -133,9 +135,11 @@ class ForwardHooks:
             if self._has_compiled():  # without them
                 private.forget_compiled_code()
 
-    def hidden(self) -> contextlib.AbstractContextManager[None]:
+    def hidden(self) -> contextlib.ExitStack:
         """Inside this block the model has none of our hooks."""
-        return module_hooks.hidden(list(self._hooked.values()))
+        self._hiding = contextlib.ExitStack()
+        self._hiding.enter_context(module_hooks.hidden(list(self._hooked.values())))
+        return self._hiding
 
     def _has_compiled(self) -> bool:
         return self.stack.was_compiled or private.compiled_functions() != self._compiled_functions
