@@ -40,7 +40,7 @@ class ForwardHooks:
         self._layout, self._recorder, self._events, self._backward = layout, recorder, events, backward
         self._clock = recorder.clock
         self._hooked: dict[Watched, Hooked] = {}
-        self._hiding = contextlib.ExitStack()
+        self._hidings: list[contextlib.ExitStack] = []  # those that are open
         self._traced: dict[Watched, compiled.Hooks] = {}
         self._shortcuts: dict[Watched, Shortcuts] = {}
         self._lifted: module_hooks.Lifted | None = None
@@ -66,7 +66,8 @@ class ForwardHooks:
         self._compiled_functions = private.compiled_functions()
 
     def remove(self) -> None:
-        self._hiding.close()  # If a failure has left it open, it would put the hooks back when it is collected.
+        for hiding in self._hidings[::-1]:  # One that a failure has left open would put the hooks back later.
+            hiding.close()
         self.stack.unwind()
         self.put_back()
         while self._hooked:
@@ -137,9 +138,11 @@ class ForwardHooks:
 
     def hidden(self) -> contextlib.ExitStack:
         """Inside this block the model has none of our hooks."""
-        self._hiding = contextlib.ExitStack()
-        self._hiding.enter_context(module_hooks.hidden(list(self._hooked.values())))
-        return self._hiding
+        hiding = contextlib.ExitStack()
+        hiding.enter_context(module_hooks.hidden(list(self._hooked.values())))
+        hiding.callback(self._hidings.remove, hiding)
+        self._hidings.append(hiding)
+        return hiding
 
     def _has_compiled(self) -> bool:
         return self.stack.was_compiled or private.compiled_functions() != self._compiled_functions
